@@ -20,7 +20,8 @@ import tallyloop
 from tallyloop import open_store
 from tallyloop.cli.main import cli
 from tallyloop.serve import create_app
-from tallyloop.web.pages import Pages
+from tallyloop.web.pages import Site
+from tallyloop.web.server import routes as dashboard_routes
 
 SNAPSHOT = Path(__file__).with_name("surface.json")
 REFERENCE = SNAPSHOT.parent.parent / "docs" / "api.md"
@@ -138,7 +139,7 @@ def current():
                 found |= {f"{path}.{n}": [*promises(m)] for n, m in members(value).items()}
     for name, command in cli.commands.items():
         found[f"tallyloop {name}"] = [*_flags(command)]
-    found |= {f"GET {route.path}": [] for route in Pages(open_store(), "UTC").routes()}
+    found |= {f"GET {route.path}": [] for route in dashboard_routes(Site(open_store(), "UTC"))}
     return found | {f"serve {route}": [] for route in served_routes()}
 
 

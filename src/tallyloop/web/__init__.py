@@ -1,6 +1,7 @@
 """The dashboard: read-only web pages of a store's usage and transcripts. It needs the `ui` extra.
 
-`server` listens, `access` checks each request, and `pages` answers it from `tallyloop.reports`.
+`server` listens, `access` checks each request, and `report_pages`, `session_pages` or `export`
+answers it from `tallyloop.reports`. What those share is in `pages`.
 """
 
 from tallyloop.web.server import serving

@@ -13,20 +13,23 @@ from tallyloop import ConfigError, Store
 from tallyloop.frontend import check_exposure
 from tallyloop.reports import Selection, has_calls
 from tallyloop.web import access
-from tallyloop.web.pages import Pages
+from tallyloop.web.export import Export
+from tallyloop.web.pages import Site
+from tallyloop.web.report_pages import ReportPages
+from tallyloop.web.session_pages import SessionPages
 
 # Plotly is installed only for its script, which the browser runs. The package is never imported.
 _plotly = find_spec("plotly")
 if _plotly is None or _plotly.origin is None:
     raise ModuleNotFoundError("No module named 'plotly'", name="plotly")
 
+# The system's table of types is not used, because some systems map .js to plain text.
+_CONTENT_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _STATIC_FOLDER = Path(__file__).parent / "static"
 _STATIC_FILES = {
     "plotly.min.js": Path(_plotly.origin).parent / "package_data" / "plotly.min.js",
-    **{name: _STATIC_FOLDER / name for name in ("charts.js", "page.js", "style.css", "icon.svg")},
+    **{path.name: path for path in _STATIC_FOLDER.iterdir() if path.suffix in _CONTENT_TYPES},
 }
-# The system's table of types is not used, because some systems map .js to plain text.
-_CONTENT_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 
 
 @asynccontextmanager
@@ -63,10 +66,10 @@ async def serving(
     """
     check_exposure(host, token, "TALLYLOOP_UI_TOKEN")
     zone = Selection.parse(tz=tz).zone
-    pages = Pages(store, str(zone))
-    app = web.Application(middlewares=[access.middleware(token), pages.explain_errors])
+    site = Site(store, str(zone))
+    app = web.Application(middlewares=[access.middleware(token), site.explain_errors])
     app.on_response_prepare.append(access.add_security_headers)
-    app.add_routes(pages.routes())
+    app.add_routes(routes(site))
     for name, path in _STATIC_FILES.items():
         app.router.add_get(f"/static/{name}", _file_handler(path))
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
@@ -85,6 +88,16 @@ async def serving(
             yield str(URL.build(scheme="http", host=host, port=bound_port, path="/"))
         finally:
             await runner.cleanup()
+
+
+def routes(site: Site) -> list[web.RouteDef]:
+    """Returns every route but those of the static files."""
+    return [
+        *site.routes(),
+        *ReportPages(site).routes(),
+        *SessionPages(site).routes(),
+        *Export(site).routes(),
+    ]
 
 
 def _file_handler(path: Path) -> Handler:
