@@ -18,6 +18,7 @@ from tallyloop.web.pages import Site
 from tallyloop.web.passages import CHARACTERS_PER_PAGE
 from tallyloop.web.rendering import render_page
 from tallyloop.web.transcript import MESSAGES_PER_PAGE, Block, Transcript
+from tallyloop.web.waiting import read_waiting
 
 T = TypeVar("T")
 
@@ -54,16 +55,13 @@ class SessionPages:
         if filters.page > transcript_of(session).pages:
             raise web.HTTPNotFound
         family = list(explanation.replays)  # the session and its sub-agents
-        unknown_outcomes = [
-            outcome for member in family for outcome in transcript_of(member).unknown_outcomes()
-        ]
         steps = explanation.replays[session].steps
         values |= {
             "explanation": explanation,
             "headings": await reports.session_headings(self._store, family),
             "tally": await reports.total(self._store, reports.Selection(session=session)),
             "ranking": explanation.ranking(10),
-            "unknown": unknown_outcomes,
+            "waiting": await read_waiting(self._site, request, session, map(transcript_of, family)),
             "steps": steps,
             "chart": charts.per_call(steps) if steps else None,
             "transcript_of": transcript_of,
