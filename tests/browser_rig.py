@@ -1,7 +1,8 @@
-"""A real Chromium, for the tests of a module whose event loop has the module's scope."""
+"""A real Chromium."""
 
 import os
 import shutil
+from contextlib import asynccontextmanager
 
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
@@ -11,8 +12,8 @@ expect.set_options(timeout=30_000)
 PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}
 
 
-@pytest_asyncio.fixture(name="browser", scope="module", loop_scope="module")
-async def chromium():
+@asynccontextmanager
+async def running_chromium():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         missing("Chromium is not on the PATH")
     # No name resolves, so not even the browser's own services can leave this machine.
@@ -22,3 +23,10 @@ async def chromium():
         browser = await playwright.chromium.launch(executable_path=program, args=flags, env=env)
         yield browser
         await browser.close()
+
+
+@pytest_asyncio.fixture(name="browser", scope="module", loop_scope="module")
+async def chromium():
+    """A browser for the tests of one module, whose event loop has the module's scope."""
+    async with running_chromium() as browser:
+        yield browser

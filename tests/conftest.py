@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import pytest_asyncio
 from hypothesis import HealthCheck, Phase, settings
 from support import ROOT, missing
 
@@ -50,7 +51,7 @@ FULL_FIXTURES = {
 }
 # These modules import packages that `make test` does not install, so it does not even collect them.
 FULL_MODULES = {
-    "test_browser.py",
+    "test_browser*.py",
     "test_chat_page.py",
     "test_deploying.py",
     "test_local.py",
@@ -63,7 +64,7 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if config.getoption("--quick") and collection_path.name in FULL_MODULES:
+    if config.getoption("--quick") and is_full_module(collection_path):
         return True
     return None  # False would overrule --ignore
 
@@ -71,7 +72,7 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.hookimpl(tryfirst=True)  # so that `-m full` sees the marks
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if FULL_FIXTURES.intersection(item.fixturenames) or item.path.name in FULL_MODULES:
+        if FULL_FIXTURES.intersection(item.fixturenames) or is_full_module(item.path):
             item.add_marker("full")
     if config.getoption("--quick"):
         config.hook.pytest_deselected(items=[item for item in items if is_full(item)])
@@ -83,6 +84,10 @@ def pytest_fixture_setup(fixturedef, request):
     """Catches a test that asks for such a fixture while it runs, which collection cannot see."""
     if request.config.getoption("--quick") and fixturedef.argname in FULL_FIXTURES:
         pytest.fail(f"This test uses the fixture `{fixturedef.argname}`, so mark it `full`.")
+
+
+def is_full_module(path):
+    return any(path.match(pattern) for pattern in FULL_MODULES)
 
 
 def is_full(item):
@@ -248,6 +253,23 @@ def any_db(request, tmp_path):
     if request.param == "sqlite":
         return tmp_path / "store.db"
     return request.getfixturevalue(URL_FIXTURES[request.param])
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.full)])
+def shown_db(request, tmp_path):
+    """An empty store of each kind but the pooled one, for tests that are slow."""
+    if request.param == "sqlite":
+        return tmp_path / "store.db"
+    return request.getfixturevalue("pg_url")
+
+
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def browser():
+    """One Chromium for all of the dashboard's tests. See dashboard_rig.py."""
+    from browser_rig import running_chromium
+
+    async with running_chromium() as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

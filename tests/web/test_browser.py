@@ -1,39 +1,15 @@
 """The dashboard in a real Chromium. Any console error or outside request fails a test."""
 
 import re
-from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
-import pytest
-from browser_rig import PHONE, chromium  # noqa: F401 (a fixture)
+from dashboard_rig import IN_BROWSER, PHONE, figure, visiting
 from playwright.async_api import expect
 from report_rig import MARKUP, eventful, generated, metered, planted, read_csv
 
 from tallyloop import Session, open_store, reports
-from tallyloop.web import serving
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
-
-
-@asynccontextmanager
-async def visiting(browser, db, path="/", **device):
-    async with (
-        serving(open_store(db)) as origin,
-        await browser.new_context(base_url=origin, **device) as context,
-    ):
-        page, errors, requests = await context.new_page(), [], []
-        page.on("console", lambda m: m.type in ("error", "warning") and errors.append(m.text))
-        page.on("pageerror", lambda error: errors.append(error))
-        context.on("request", lambda request: requests.append(request.url))
-        await page.goto(path)
-        yield page
-    assert errors == []
-    assert requests
-    assert [url for url in requests if not url.startswith(origin)] == []
-
-
-def figure(page, name):
-    return page.locator(f"[data-figure={name}]")
+pytestmark = IN_BROWSER
 
 
 async def hover_over(page, chart, place):

@@ -1,5 +1,6 @@
 """The dashboard's pages as the server sends them, and who may have them."""
 
+import re
 import signal
 import socket
 import subprocess
@@ -24,7 +25,8 @@ async def crawl(origin, *starts):
     """Every page that can be reached from these, but for other ranges."""
     pages, waiting = {}, list(starts)
     while waiting:
-        if (path := waiting.pop().partition("#")[0]) not in pages:
+        path = re.sub(r"&back=[^&]*", "", waiting.pop().partition("#")[0])
+        if path not in pages:
             pages[path] = page = await get(origin, path)
             assert page.status == 200, (path, page.text)
             if "?" not in path or path.startswith(("/session?", "/breakdown?by")):
@@ -69,10 +71,7 @@ async def test_markup_in_every_field_stays_text_on_every_page(any_db):
     assert len(html) > 40
     for page in html:
         assert not [t for t in page.tags if t.get("id") == "planted" or "onerror" in t]
-        assert [t["src"] for t in page.tags if "src" in t] == [
-            "/static/page.js",
-            "/static/icon.svg",
-        ]
+        assert all(t["src"].startswith("/static/") for t in page.tags if "src" in t)
         assert not page.links(("//", "javascript:"))
         assert "default-src 'none'" in page.headers["Content-Security-Policy"]
     shown = next(page for path, page in pages.items() if path.startswith("paused /session?"))

@@ -5,6 +5,7 @@ The server keeps no state for a reader, so every view can be bookmarked or share
 
 from calendar import monthrange
 from collections.abc import Collection
+from urllib.parse import parse_qsl
 
 from aiohttp import web
 
@@ -25,6 +26,9 @@ _DEFAULT_RANGE = "30d"
 _EXACT_FILTERS = ("model", "provider", "purpose", "session")
 _FILTERS = ("range", "since", "until", "tz", *_EXACT_FILTERS, "label")
 _REPEATABLE = ("label", "by")
+# On a session's pages, this parameter holds the path and the own parameters of the list that the
+# reader came from, such as "/sessions?q=refund&page=2". It is never used as an address.
+_BACK = "back"
 _MAX_PAGE_DIGITS = 8
 
 
@@ -75,7 +79,7 @@ class Filters:
 
     def _check_names(self, page_parameters: Collection[str]) -> None:
         for name in dict(self._pairs):
-            if name not in _FILTERS and name not in page_parameters:
+            if name not in (*_FILTERS, _BACK, *page_parameters):
                 raise ConfigError(
                     f"There is no filter {excerpt(name, 40)!r}. Use {', '.join(_FILTERS)}."
                 )
@@ -113,21 +117,38 @@ class Filters:
         """Whether the calls are filtered by anything other than time."""
         return any(self[name] for name in (*_EXACT_FILTERS, "label"))
 
+    def without(self, *names: str) -> list[tuple[str, str]]:
+        """Returns the name and value of every parameter but these."""
+        return [(name, value) for name, value in self._pairs if name not in names]
+
     def link_here(self, **changes: object) -> str:
         """Links to this page with some parameters changed, or removed by None. Paging restarts."""
-        kept = [(name, value) for name, value in self._pairs if name not in ("page", *changes)]
-        return link(self.path, *kept, **changes)
+        return link(self.path, *self.without("page", *changes), **changes)
 
     def link_to(self, path: str, **changes: object) -> str:
         """Links to another page under the same filters, with some changed or removed."""
-        kept = [
-            (name, value) for name, value in self._pairs if name in _FILTERS and name not in changes
-        ]
+        kept = [(name, value) for name, value in self.without(*changes) if name in _FILTERS]
         return link(path, *kept, **changes)
 
-    def link_to_session(self, session: str, **parameters: object) -> str:
-        """Links to a session's page, which shows all of it and so keeps only the time zone."""
-        return link("/session", id=session, tz=self["tz"], **parameters)
+    def link_to_session(self, session: str, path: str = "/session", **parameters: object) -> str:
+        """Links to a session's page, or to another page about it, such as "/text".
+
+        Those pages show all of the session. They carry the filters, and the search, order and page
+        of the list that the reader came from, only so that `link_back` can return to it.
+        """
+        back = self[_BACK]
+        if not self["id"] and (own_parameters := self.without(*_FILTERS, _BACK)):
+            back = link(self.path, *own_parameters)
+        kept = [(name, value) for name, value in self._pairs if name in _FILTERS]
+        return link(path, ("id", session), *kept, **parameters, back=back)
+
+    def link_back(self, path: str = "/sessions") -> str:
+        """Links to a list under the same filters, as the reader left it if they came from it."""
+        came_from, _, query = self[_BACK].partition("?")
+        if came_from != path:
+            return self.link_to(path)
+        kept = [(name, value) for name, value in self._pairs if name in _FILTERS]
+        return link(path, *kept, *parse_qsl(query))
 
     def link_to_group(self, dimension: str, value: str) -> str:
         """Links to the page that shows only one group of a breakdown."""

@@ -114,6 +114,7 @@ function follow(button) {
     }
     pulse = page.querySelector("main").dataset.pulse;
     refreshed = Date.now();
+    document.dispatchEvent(new Event("updated"));
     await drawCharts();
   }
 
