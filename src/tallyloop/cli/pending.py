@@ -1,18 +1,17 @@
 """Describing the calls that a paused run waits for, to a person or to a script."""
 
 import json
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tallyloop import Pending, Wait
+from tallyloop.frontend import escape_invisible
 
 _WAITS_FOR = {
     Wait.APPROVAL: "waits for approval",
     Wait.RESULT: "waits for its result",
     Wait.OUTCOME: "started, and its outcome is unknown",
 }
-_NOT_PRINTABLE_ASCII = re.compile("[^ -~]")
 
 
 def pending_json(calls: Sequence[Pending]) -> list[dict[str, Any]]:
@@ -43,7 +42,7 @@ def describe_pending(pending: Pending) -> str:
         lines.append(f"  {shown_name}: {json.dumps(value, ensure_ascii=False)}")
     if pending.metadata:  # The brackets tell it from an argument of that name.
         lines.append(f"  [metadata] {json.dumps(pending.metadata, ensure_ascii=False)}")
-    return "\n".join(_NOT_PRINTABLE_ASCII.sub(_spell_out_if_invisible, line) for line in lines)
+    return "\n".join(map(escape_invisible, lines))
 
 
 def describe_with_commands(calls: Sequence[Pending], command: Callable[..., str]) -> str:
@@ -64,11 +63,3 @@ def describe_with_commands(calls: Sequence[Pending], command: Callable[..., str]
             lines.append("    " + command("deny", pending.id))
     lines.append(f"To give the run up: {command('abandon')}")
     return "\n".join(lines)
-
-
-def _spell_out_if_invisible(match: re.Match[str]) -> str:
-    """Escape a control character, a direction mark or a character of no width."""
-    character = match[0]
-    if character.isprintable():
-        return character
-    return character.encode("unicode_escape").decode()

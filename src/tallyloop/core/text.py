@@ -13,6 +13,7 @@ _MAX_NAME_CHARS = 256
 _PIECE_CHARS = 1 << 20
 # These are the C0 and C1 controls except tab and newline, the direction overrides, and surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_NOT_PRINTABLE_ASCII = re.compile("[^ -~]")
 # Binary data and misread UTF-16 have these: the controls that not even a terminal's log has, and
 # U+0A00, which is no character but a line feed with its bytes swapped.
 _NOT_IN_TEXT = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f\u0a00]")
@@ -73,6 +74,24 @@ def escape_controls(text: str) -> str:
     Tabs and newlines are kept.
     """
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def escape_invisible(text: str) -> str:
+    """Return one line in which every character can be seen, for text that a person must check.
+
+    This goes further than `escape_controls`. Characters of no width, tag characters, direction
+    marks, line breaks and all spaces but the plain one are written as in a Python string literal.
+    """
+    if text.isprintable():
+        return text
+    return _NOT_PRINTABLE_ASCII.sub(_spell_out_if_invisible, text)
+
+
+def _spell_out_if_invisible(match: re.Match[str]) -> str:
+    character = match[0]
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 def excerpt(text: str, width: int) -> str:

@@ -14,6 +14,7 @@ from tallyloop.core.protocols import spec_of
 from tallyloop.core.text import (
     decode_text_file,
     escape_controls,
+    escape_invisible,
     excerpt,
     join_fragments,
     require_name,
@@ -48,6 +49,7 @@ __all__ = [
     "describe_error",
     "encode_json",
     "escape_controls",
+    "escape_invisible",
     "excerpt",
     "is_input",
     "is_loopback",
