@@ -138,6 +138,8 @@ class Progress:
                 write(f"The call failed ({error.kind}). Falling back to {model}.", "yellow")
             case FallbackSkipped(model=model, reason=reason):
                 write(f"Skipped {model}: {reason}", "yellow")
+            case ContextShrunk(reason="cleared", tokens_before=before):
+                write(f"Cleared an old result of about {before:,} tokens.")
             case ContextShrunk(tokens_before=before, tokens_after=after):
                 write(f"Cut a message from about {before:,} tokens to {after:,}.")
             case Compacted(tokens_before=before, tokens_after=after, summarised=summarised):

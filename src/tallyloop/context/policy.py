@@ -42,9 +42,9 @@ _WHOLE_NUMBER = r"[0-9]{1,9}|[0-9]{1,3}([,_][0-9]{3}){1,2}"
 class ContextPolicy(ContextGuard):
     """Keeps every request inside its model's window. The history itself is never changed.
 
-    Before each call it caps long tool results, replaces older rounds with a summary if the window
-    is nearly full, and then shortens other messages if it must. A request that still cannot fit is
-    refused. One policy may serve any number of sessions.
+    Before each call it caps long tool results, clears old ones if asked to, replaces older rounds
+    with a summary if the window is nearly full, and then shortens other messages if it must. A
+    request that still cannot fit is refused. One policy may serve any number of sessions.
 
     Args:
         tool_result_max_tokens: The most tokens of one tool result that the model sees, or 0 for no
@@ -58,6 +58,9 @@ class ContextPolicy(ContextGuard):
             cut from a result or a document. By default every model gets it but the bundled ones.
         tokenizer: A function that counts a text's tokens exactly. It replaces the estimate, and
             the safety margins with it.
+        keep_results: How many of the newest tool results always stay. Older ones give way to a
+            one-line stub that `read_result` can open. That happens in steps, whenever it is worth
+            the prompt cache that it breaks. The default, `None`, keeps them all.
 
     Raises:
         ConfigError: An argument, or one of the two environment variables, is invalid.
@@ -76,6 +79,7 @@ class ContextPolicy(ContextGuard):
         summary_model: GenerativeModel | None = None,
         recall: bool | None = None,
         tokenizer: Callable[[str], int] | None = None,
+        keep_results: int | None = None,
     ) -> None:
         self.tool_result_max_tokens = _token_setting(
             "tool_result_max_tokens", tool_result_max_tokens, 20_000
@@ -83,6 +87,9 @@ class ContextPolicy(ContextGuard):
         self.compression_recent_field_max_tokens = _token_setting(
             "compression_recent_field_max_tokens", compression_recent_field_max_tokens, 8_000
         )
+        if keep_results is not None:
+            require_count("keep_results", keep_results, least=0)
+        self.keep_results = keep_results
         if summary_model is not None:
             _check_summary_model(summary_model)
         if tokenizer is not None and not (callable(tokenizer) and type(tokenizer("a")) is int):
@@ -108,7 +115,7 @@ class ContextPolicy(ContextGuard):
 
     def run_tool(self, call: ToolCall, state: AgentState) -> ToolResult:
         """Run a call of `read_result` on the history in `state`. Bad arguments fail the call."""
-        return recall_tool.read_result(call, state)
+        return recall_tool.read_result(call, state, self.tool_result_max_tokens)
 
     async def admit(self, gate: RequestGate) -> None:
         """Make the next request fit its window, by recording cuts and perhaps a compaction.
@@ -124,6 +131,8 @@ class ContextPolicy(ContextGuard):
             _warn_of_unknown_window(gate)
         _warn_if_input_was_dropped(gate)
         self._cap_results(gate, bounds)
+        if self.keep_results is not None and not gate.is_fallback:
+            await self._clear_results(gate, bounds, self.keep_results)
         if bounds is None:
             return
         if gate.is_fallback:
@@ -170,6 +179,23 @@ class ContextPolicy(ContextGuard):
         _warn_of_cut_pdfs(gate, cuts)
         if cuts:
             gate.record(*cuts)
+
+    async def _clear_results(self, gate: RequestGate, bounds: Bounds | None, keep: int) -> None:
+        from tallyloop.context import clearing  # Most policies keep every result.
+
+        request = gate.measure()
+        old = clearing.old_results(request, keep)
+        if not old:
+            return
+        # A compaction would break the cache just the same, and would lose more.
+        frees_much = (
+            sum(request.sizes[result.position] for result in old)
+            >= sum(request.sizes) * _MIN_COMPACTION_GAIN
+        )
+        spares_compaction = frees_much and bounds is not None and self._needs_room(request, bounds)
+        rates = await clearing.cache_rates(gate.model, request.estimate)
+        if spares_compaction or clearing.pays_to_clear(request, old, rates):
+            gate.record(*clearing.clear(request, old))
 
     def _admit_fallback(self, gate: RequestGate, bounds: Bounds) -> None:
         """A fallback gets cuts of its own but no compaction, which the first model would see."""

@@ -1,10 +1,11 @@
 """`read_result`, the built-in tool with which a model pages or searches what was cut."""
 
 import re
+import sys
 
 from tallyloop.core import decide
 from tallyloop.core.documents import documents_in, text_with_documents
-from tallyloop.core.messages import AssistantMessage, ToolCall, ToolResult, ToolSpec
+from tallyloop.core.messages import AssistantMessage, Message, Text, ToolCall, ToolResult, ToolSpec
 from tallyloop.core.state import AgentState
 from tallyloop.core.text import excerpt
 
@@ -23,6 +24,9 @@ SPEC = ToolSpec(
     },
     idempotent=True,
 )
+
+_STUB_START = "[This old result was cleared"
+PLAIN_STUB = f"{_STUB_START} to save space.]"
 
 _DEFAULT_PAGE_CHARS = 2000
 _MAX_PAGE_CHARS = 16_000
@@ -48,10 +52,20 @@ def recall_marker(index: int, start: int, missing: int) -> str:
     )
 
 
-def read_result(call: ToolCall, state: AgentState) -> ToolResult:
+def stub(index: int) -> str:
+    """Return the line that stands for the whole result at `index`, and says how to read it."""
+    return f'{_STUB_START}. To see it, call {TOOL_NAME} with id="{index}".]'
+
+
+def read_result(call: ToolCall, state: AgentState, cap: int = 0) -> ToolResult:
     """Run one call of the tool, and return a page of the whole result or the matches in it.
 
     An unknown id or an invalid offset gives an error result that tells the model what to pass.
+
+    Args:
+        call: The model's call.
+        state: The state whose history has the result.
+        cap: The most tokens of one result that the model sees, or 0 for no cap.
     """
     arguments = call.arguments or {}
     result_id = str(arguments.get("id"))
@@ -65,11 +79,16 @@ def read_result(call: ToolCall, state: AgentState) -> ToolResult:
     if not re.fullmatch(r"[0-9]{1,12}", str(offset)) or int(offset) > len(text):
         return decide.failed(call, f"offset must be a whole number from 0 to {len(text)}.")
 
-    page_chars = _page_chars(index, state)
+    shown = state.view.cuts.get(index)
+    page_chars = _page_chars(shown, cap)
     search = arguments.get("search")
     if search:
         return ToolResult(_matches(text, str(search), int(offset), page_chars), call.id)
-    return ToolResult(_page(text, int(offset), page_chars), call.id)
+    page = _page(text, int(offset), page_chars)
+    original = state.history[index]
+    if _is_stub(shown) and not int(offset) and isinstance(original, ToolResult) and original.images:
+        return ToolResult([Text(page), *original.images], call.id)
+    return ToolResult(page, call.id)
 
 
 def _find_result(result_id: str, state: AgentState) -> int | None:
@@ -94,12 +113,18 @@ def _find_result(result_id: str, state: AgentState) -> int | None:
     return latest
 
 
-def _page_chars(index: int, state: AgentState) -> int:
-    """A page is shorter than what was shown of this result, so that it is not cut as well."""
-    shown = state.view.cuts.get(index)
+def _is_stub(shown: Message | None) -> bool:
+    return shown is not None and shown.text.startswith(_STUB_START)
+
+
+def _page_chars(shown: Message | None, cap: int) -> int:
+    """A page is shorter than the cap or than what was shown, so that it is not cut as well."""
     if shown is None:
         return _DEFAULT_PAGE_CHARS
-    chars = min(len(shown.text) * 2 // 3, _MAX_PAGE_CHARS)
+    room = len(shown.text)
+    if _is_stub(shown):
+        room = cap or sys.maxsize  # A token has at least about one character.
+    chars = min(room * 2 // 3, _MAX_PAGE_CHARS)
     return max(chars, 2 * _CHARS_AROUND_MATCH)
 
 

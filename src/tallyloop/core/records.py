@@ -165,8 +165,9 @@ class Cut(Value, frozen=True, tag="cut"):
         tokens_after: Our count of it after the cut.
         reason: "cap" if it was over the cap on one tool result, "batch" if its batch of results was
             over budget, "gate" if the request would not otherwise have fitted, "compaction" if a
-            compaction kept it, "rejected" if the model rejected an image in it, or "document" if a
-            PDF in it was unreadable or over the model's limits.
+            compaction kept it, "cleared" if it was an old result that gave way to a stub,
+            "rejected" if the model rejected an image in it, or "document" if a PDF in it was
+            unreadable or over the model's limits.
         model: The "provider:name" of the only model that the cut applies to. It is empty if the cut
             applies to all.
     """

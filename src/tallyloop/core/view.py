@@ -114,7 +114,7 @@ class View(Value, frozen=True):
         if model:
             own = self.cuts_for.get(model, {}) | {index: message}
             return replace(self, cuts_for=self.cuts_for | {model: own})
-        view = self.without_cuts(range(index, index + 1))
+        view = self.without_cuts(range(index, index + 1)) if self.cuts_for else self
         return replace(view, cuts=self.cuts | {index: message})
 
     def hiding(self, *indexes: int) -> "View":
