@@ -71,6 +71,9 @@ class Components:
         tools = (*offered, *self._policy_tools(offered, state))
         tools += self.answer_tools(state.run)
         hosted_tools = tuple(self.advertiser.hosted_tools)
+        if state.restriction is not None:  # The provider would run them without asking.
+            allowed = state.restriction.allowed
+            hosted_tools = tuple(each for each in hosted_tools if each.name in allowed)
         return PromptPrefix(system, tuple(self.config.examples), tools, hosted_tools)
 
     def prefix_as_last_decided(self, state: AgentState) -> PromptPrefix:

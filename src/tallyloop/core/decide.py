@@ -306,7 +306,9 @@ def fork(
     if len(history) < len(state.history):
         view = view.truncated(history, len(state.history))
     handoffs = tuple(each for each in state.handoffs if each[0] <= len(history))
-    return r.Forked(source, tuple(history), view, state.prefix, labels or {}, handoffs)
+    return r.Forked(
+        source, tuple(history), view, state.prefix, labels or {}, handoffs, state.restriction
+    )
 
 
 def length_before(state: AgentState, turns: int) -> int:

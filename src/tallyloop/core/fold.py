@@ -152,6 +152,7 @@ def apply(state: AgentState, record: r.Record) -> AgentState:
             _require(state, state.seq == 0, "become a fork")
             check_well_formed(history)
             state = replace(state, history=History(history), handoffs=record.handoffs)
+            state = replace(state, restriction=record.restriction)
             return replace(state, view=view, brief=prefix, labels=labels)
 
         # The start and the end of a run.
@@ -209,6 +210,8 @@ def _run_started(state: AgentState, record: r.RunStarted) -> AgentState:
     if record.labels is not None:
         run = replace(run, labelled=True)
         state = replace(state, labels=record.labels)
+    if record.restriction is not None:
+        state = replace(state, restriction=record.restriction)
     return _advance(replace(state, run=run, active_ms=0))
 
 
@@ -387,6 +390,8 @@ def _tool_dispatched(state: AgentState, record: r.ToolDispatched) -> AgentState:
 def _tool_settled(state: AgentState, record: r.ToolSettled) -> AgentState:
     call = record.result.call_id
     slot = _unsettled_slot(state, record.effect, call)
+    if record.served is not None and state.restriction is not None:
+        state = replace(state, restriction=state.restriction.after_serving(record.served))
     run = state.run
     if slot.spent:
         run = replace(run, totals=run.totals + slot.spent)

@@ -25,6 +25,7 @@ from tallyloop.core.messages import (
     Value,
 )
 from tallyloop.core.output import OutputFormat, OutputMode
+from tallyloop.core.restriction import ToolRestriction
 from tallyloop.core.usage import CallRow, Closing, Totals, Usage
 from tallyloop.core.view import Compaction, View
 from tallyloop.core.waiting import Decision, Pending
@@ -115,6 +116,7 @@ class Forked(Value, frozen=True, tag="forked"):
         prefix: The source's system prompt, examples and tools.
         labels: The labels that the fork began with.
         handoffs: The source's handoffs, as in `AgentState.handoffs`.
+        restriction: Which tools may run, if the fork went live from a recording.
     """
 
     source: str
@@ -123,6 +125,7 @@ class Forked(Value, frozen=True, tag="forked"):
     prefix: PromptPrefix = msgspec.field(name="brief")
     labels: dict[str, str] = {}
     handoffs: tuple[tuple[int, str], ...] = ()
+    restriction: ToolRestriction | None = None
 
 
 class HandoffMade(Value, frozen=True, tag="handoff"):
@@ -260,6 +263,7 @@ class RunStarted(Value, frozen=True, tag="run_started"):
             journals of format 1, where only a call has labels.
         agent: The name of the agent that the run began with, if it has one.
         output_mode: How a typed answer is asked for.
+        restriction: For a sub-agent's run, which tools may run, if its parent is restricted.
     """
 
     run: str
@@ -269,6 +273,7 @@ class RunStarted(Value, frozen=True, tag="run_started"):
     labels: dict[str, str] | None = None
     agent: str | None = None
     output_mode: OutputMode = "auto"
+    restriction: ToolRestriction | None = None
 
 
 class RunLimited(Value, frozen=True, tag="run_limited"):
@@ -494,11 +499,15 @@ class ToolSettled(Value, frozen=True, tag="tool_result"):
         effect: The number of the tool batch.
         result: The result, which names its call.
         by: Who denied the call or supplied its result, if that was given.
+        served: If the result is a recorded one, its position in `ToolRestriction.recorded`.
+        restricted: Whether the call did not run because the session's restriction forbids it.
     """
 
     effect: int
     result: ToolResult
     by: str | None = None
+    served: int | None = None
+    restricted: bool = False
 
 
 class Deferred(Value, frozen=True, tag="deferred"):

@@ -23,6 +23,7 @@ from tallyloop.core.messages import (
     Value,
 )
 from tallyloop.core.output import ANSWER_TOOL, OutputFormat, OutputMode
+from tallyloop.core.restriction import ToolRestriction
 from tallyloop.core.usage import CallRow, Totals, Usage
 from tallyloop.core.view import View
 from tallyloop.core.waiting import Decision, Pending
@@ -278,6 +279,7 @@ class AgentState(Value, frozen=True):
         active_ms: How long the run had been at work by then.
         labels: The labels that were last recorded, by a fork, the start of a run or a call.
         handoffs: For each handoff, the length of the history then, and the agent that took over.
+        restriction: Which tools may run, if the session went live from a recording.
     """
 
     history: History = History()
@@ -300,6 +302,7 @@ class AgentState(Value, frozen=True):
     active_ms: int = 0
     labels: dict[str, str] = {}
     handoffs: tuple[tuple[int, str], ...] = ()
+    restriction: ToolRestriction | None = None
 
     @property
     def agent(self) -> str | None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
 from tallyloop.config import checks
 from tallyloop.config.agent_config import AgentConfig, configured
@@ -259,7 +260,8 @@ class Agent:
         recorded = labels if labels or self.state.labels else None
         run = submission or new_id()
         name, mode = self.active.name, self.active.output_mode
-        self._change(r.RunStarted(run, limits, output, bool(submission), recorded, name, mode))
+        started = r.RunStarted(run, limits, output, bool(submission), recorded, name, mode)
+        self._change(replace(started, restriction=self._runtime.inherited_restriction()))
         self._runtime.run_parser = parser
 
     def reopen_run(self) -> None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tallyloop.config.preflight import PreflightError
 from tallyloop.core import answer_tool, decide
 from tallyloop.core import records as r
 from tallyloop.core.cancel import CancelToken
@@ -15,7 +14,7 @@ from tallyloop.core.errors import Cancelled, CheckpointError
 from tallyloop.core.events import ToolStarted
 from tallyloop.core.hooks import NO_HOOKS
 from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec, ToolStatus
-from tallyloop.core.output import ANSWER_TOOL, OutputFormat
+from tallyloop.core.output import ANSWER_TOOL
 from tallyloop.core.protocols import ContextGuard, ToolExecutor
 from tallyloop.core.state import AgentState, Phase, Slot
 from tallyloop.loop.batch_plan import BatchPlan
@@ -250,7 +249,7 @@ class _Wave:
             elif result.status is ToolStatus.OK and (
                 agent := self._plan.spec_of(slot.call).handoff
             ):
-                journal.record(r.HandoffMade(agent, self._output_after_handoff(agent)))
+                journal.record(r.HandoffMade(agent, self._runtime.output_after_handoff(agent)))
             pause = slot.pause_if_unknown and not cancel.cancelled
             journal.record(decide.settlement(journal.state, result, pause_if_unknown=pause))
             if is_overdue and running.run.result is None and not pause:
@@ -269,17 +268,6 @@ class _Wave:
             if not slot.starts and not slot.pending:
                 result = decide.not_run(slot.call, "an earlier call of its reply did not finish")
                 journal.record(decide.settled(journal.state, result))
-
-    def _output_after_handoff(self, agent: str) -> OutputFormat | None:
-        """The answer takes the new agent's type, unless the caller gave this run its own."""
-        output, default = self._journal.state.run.output, self._components.parser
-        if output != (default.format if default else None):
-            return output
-        try:
-            parser = self._runtime.components_of(agent).parser
-        except PreflightError:
-            return output  # The next step says what is lacking, once this result is saved.
-        return parser.format if parser else None
 
     def _record_child_spending(self, call: str) -> None:
         spent = self._runtime.budget.end_child(call)

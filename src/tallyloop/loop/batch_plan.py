@@ -10,7 +10,7 @@ from tallyloop.core.contexts import APPROVAL_CONTEXT
 from tallyloop.core.detach import detached_call
 from tallyloop.core.errors import Blocked, HookError, Retry
 from tallyloop.core.json_strings import decode_json_strings
-from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec
+from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec, ToolStatus
 from tallyloop.core.state import Slot
 from tallyloop.core.waiting import Wait
 from tallyloop.loop import hooks
@@ -50,6 +50,7 @@ class BatchPlan:
         self._executor = components.executor
         self._before_tool = components.hooks.before_tool
         self._specs = {spec.name: spec for spec in (*self._executor.specs, *built_in)}
+        self._restriction = runtime.restriction()
 
     async def intent(self) -> list[r.Record]:
         """Return the records for all that can be decided now.
@@ -85,6 +86,7 @@ class BatchPlan:
                     records = await self._intent_for(slot, spec, is_queued=is_queued)
                 intent += records
                 if records and type(records[-1]) is r.ToolSettled:
+                    any_handoff = any_handoff or r.HandoffMade in map(type, records)
                     continue
             any_open = True
             any_sequential = any_sequential or spec.sequential
@@ -130,13 +132,39 @@ class BatchPlan:
                 records.append(r.ToolChecked(self._effect_number, call.id))
             call = checked
 
-        if (spec.approval or spec.client) and (refusal := self._refusal(call)):
+        if in_place_of_running := self._under_restriction(slot, call, spec):
+            records += in_place_of_running
+        elif (spec.approval or spec.client) and (refusal := self._refusal(call)):
             records.append(decide.settled(state, refusal))
         elif may_need_approval and await self._needs_approval(call):
             records.append(decide.wait_for(state, call, Wait.APPROVAL))
         elif not is_queued:
             records.append(decide.wait_for(state, call, Wait.RESULT) if spec.client else start)
         return records
+
+    def _under_restriction(self, slot: Slot, call: ToolCall, spec: ToolSpec) -> list[r.Record]:
+        """Return the records that serve or refuse a call, or none if it takes its usual course."""
+        restriction, state = self._restriction, self._state
+        if restriction is None or call.name in self.built_in:
+            return []
+        # A call that a person has approved is to run, even if their edit has made it match.
+        position = None if slot.approved else restriction.position_of(call)
+        is_offered = any(offered.name == call.name for offered in state.prefix.tools)
+        if position is None or not is_offered:
+            if call.name in restriction.allowed:
+                return []
+            result = decide.not_run(call, "its tool is not allowed to run in this session")
+            return [replace(decide.settled(state, result), restricted=True)]
+
+        result = replace(restriction.recorded[position].result, call_id=call.id)
+        if result.status is ToolStatus.OK and (refusal := self._refusal(call)):
+            return [decide.settled(state, refusal)]  # The tool no longer takes these arguments.
+        self._restriction = restriction.after_serving(position)
+        served = r.ToolSettled(self._effect_number, result, served=position)
+        if spec.handoff and result.status is ToolStatus.OK:
+            output = self._runtime.output_after_handoff(spec.handoff)
+            return [r.HandoffMade(spec.handoff, output), served]
+        return [served]
 
     async def _checked(self, call: ToolCall, spec: ToolSpec) -> ToolCall | ToolResult:
         """Return the call with the arguments that it is to run with, or else its result."""

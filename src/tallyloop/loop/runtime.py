@@ -18,6 +18,7 @@ from tallyloop.core.detach import detached_event
 from tallyloop.core.errors import CheckpointError
 from tallyloop.core.events import Event, TextDelta, ThinkingDelta, ToolArgumentsDelta, TraceContext
 from tallyloop.core.limits import Limits
+from tallyloop.core.restriction import ToolRestriction
 from tallyloop.core.state import AgentState
 from tallyloop.core.usage import CallRow
 from tallyloop.loop.budget import Bound, Budget, require_caps_kept
@@ -105,6 +106,17 @@ class Runtime:
             config = self.after_handoff(config)
         return Components(config)
 
+    def output_after_handoff(self, agent: str) -> output.OutputFormat | None:
+        """Return the new agent's type of answer, unless the caller gave this run its own."""
+        current, default = self.journal.state.run.output, self.components.parser
+        if current != (default.format if default else None):
+            return current
+        try:
+            parser = self.components_of(agent).parser
+        except PreflightError:
+            return current  # The next step says what is lacking, once this result is saved.
+        return parser.format if parser else None
+
     def name_of_agent(self) -> str | None:
         """Return the name of the agent that has the conversation, if it has one."""
         return self.config.name
@@ -148,6 +160,21 @@ class Runtime:
         if self.parent:
             labels |= self.parent.runtime.labels()
         return labels
+
+    def restriction(self) -> ToolRestriction | None:
+        """Return which tools may run, if this session or one above it is restricted."""
+        own = self.journal.state.restriction
+        if own is not None or self.parent is None:
+            return own
+        above = self.parent.runtime.restriction()
+        return None if above is None else ToolRestriction(above.allowed)
+
+    def inherited_restriction(self) -> ToolRestriction | None:
+        """Return the restriction that a sub-agent is to record, so that it outlasts the process."""
+        if self.parent is None or not self.parent.is_subagent(self.journal.context.session_id):
+            return None
+        above = self.parent.runtime.restriction()
+        return None if above is None else above.for_subagent()
 
     def bounds(self) -> list[Bound]:
         """Return the budgets that the next request must fit: this run's, and those above it."""

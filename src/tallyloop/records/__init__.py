@@ -46,6 +46,7 @@ from tallyloop.core.records import (
     ToolWaiting,
     WindowLearned,
 )
+from tallyloop.core.restriction import RecordedCall, ToolRestriction
 
 __all__ = [
     "AnswerRejected",
@@ -72,6 +73,7 @@ __all__ = [
     "OutputRequested",
     "PrefixChanged",
     "Record",
+    "RecordedCall",
     "Recovered",
     "Replied",
     "RunBlocked",
@@ -85,6 +87,7 @@ __all__ = [
     "SystemAppended",
     "ToolChecked",
     "ToolDispatched",
+    "ToolRestriction",
     "ToolSettled",
     "ToolWaiting",
     "WindowLearned",
