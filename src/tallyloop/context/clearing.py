@@ -24,7 +24,8 @@ from tallyloop.core.protocols import GenerativeModel
 from tallyloop.core.records import Cut
 from tallyloop.core.usage import Usage
 
-# A stub takes about 35 tokens, so a result below this size is not worth losing.
+_STUB_TOKENS = 30
+# A smaller result is not worth losing.
 _SMALLEST_CLEARED = 100
 # A cache saves time as well as money, so a read is taken to cost at most this share of a write.
 _DEAREST_READ = 0.5
@@ -106,7 +107,7 @@ def pays_to_clear(request: MeasuredRequest, old: Sequence[OldResult], rates: Cac
         # A cache that charges for writes keeps only whole requests, and looks for those only near
         # the end of a new one. So what comes before the change is lost as well.
         broken = request.counted - sum(sizes[cached_until:])
-    sent_again = broken - sum(sizes[result.position] for result in old)
+    sent_again = broken - sum(sizes[result.position] - _STUB_TOKENS for result in old)
     return spent >= sent_again * (rates.write - read)
 
 
