@@ -102,7 +102,8 @@ def unindex(location, condition="TRUE"):
         f"DELETE FROM session_labels WHERE session IN ({keys})",
         f"DELETE FROM session_texts WHERE session IN ({keys})",
         "UPDATE sessions SET active_at = NULL, resting_phase = NULL, search_id = NULL, "
-        f"title = NULL, title_position = NULL, pending = NULL WHERE {condition}",
+        "title = NULL, title_position = NULL, pending = NULL, end_kind = NULL, "
+        f"end_detail = NULL WHERE {condition}",
     )
 
 

@@ -114,6 +114,7 @@ from tallyloop.loop.agent import Agent
 from tallyloop.loop.children import ToolUnfinished, run_subagent
 from tallyloop.loop.host import Host
 from tallyloop.store.decisions import StoredDecision
+from tallyloop.store.endings import SessionEnding
 from tallyloop.store.messages import StoredMessage
 from tallyloop.store.store import Lease, SessionInfo, Store, open_store
 from tallyloop.tools.toolbox import Toolbox, Tools, tool
@@ -261,6 +262,7 @@ __all__ = [
     "Served",
     "Session",
     "SessionBusy",
+    "SessionEnding",
     "SessionInfo",
     "Settings",
     "Shortfall",

@@ -1,23 +1,20 @@
-"""Lists sessions a page at a time, without reading more of a journal than its first record."""
+"""Ranks the sessions that have calls, and says what identifies a session in a list."""
 
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
-from tallyloop.core import codec
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.messages import Value
-from tallyloop.core.records import RECORD, InputAppended
 from tallyloop.core.state import Phase
-from tallyloop.core.text import excerpt
 from tallyloop.reports.periods import from_ms
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sql import checked_selection, session_column, sum_columns, tally_of, where
 from tallyloop.reports.tally import Tally
-from tallyloop.store import Store, file_codec, index
-from tallyloop.store.sessions import record_bytes
+from tallyloop.store import Store, listing
+from tallyloop.store.endings import SessionEnding
 from tallyloop.store.sql import Transaction
-from tallyloop.store.store import read_internal
+from tallyloop.store.store import engine_of, read_internal
 
 _ORDER_BY = {
     "tokens": "sum(input_tokens + output_tokens) DESC",
@@ -25,7 +22,6 @@ _ORDER_BY = {
     "recent": "max(started_at) DESC",
 }
 _LATEST_CALLS = 5000
-_TITLE_CHARS = 120
 
 
 class SessionHeading(Value, frozen=True):
@@ -35,9 +31,10 @@ class SessionHeading(Value, frozen=True):
         id: The session's id.
         status: The value of its `Phase`, except during a run. It is then "running" if a live
             process holds the session, and "interrupted" if none does.
-        title: The start of its first input, on one line. It is empty if it has none.
+        title: The start of the first input in its history, on one line, or empty if it has none.
         parent: The id of the session that it is a sub-agent of, or None.
         updated_at: When it last changed, in UTC.
+        ending: How its last run really ended, and why.
     """
 
     id: str
@@ -45,6 +42,7 @@ class SessionHeading(Value, frozen=True):
     title: str
     parent: str | None
     updated_at: datetime
+    ending: SessionEnding = SessionEnding()
 
 
 class SessionUsage(Value, frozen=True):
@@ -181,20 +179,13 @@ async def session_headings(store: Store, ids: Sequence[str]) -> dict[str, Sessio
     return await read_internal(store, query)
 
 
+def heading_of(match: listing.Match) -> SessionHeading:
+    row = match.row
+    updated_at = from_ms(row.updated_at)
+    return SessionHeading(row.id, match.status, match.title, row.parent, updated_at, match.ending)
+
+
 def _read_heading(store: Store, db: Transaction, session: str) -> SessionHeading:
-    title_column = "title" if db.format >= index.FIRST_FORMAT else "NULL"
-    row = db.execute(
-        f"SELECT phase, parent, updated_at, record, {title_column} FROM sessions s "
-        "LEFT JOIN journal j ON j.session = s.key AND j.seq = 1 WHERE s.id = ?",
-        (session,),
-    ).fetchone()
-    status, parent, updated_at, first_record, title = row or (Phase.READY, None, 0, None, None)
-    if status in (Phase.GENERATING, Phase.TOOLS):
-        status = "running" if store.is_held(db, session) else "interrupted"
-    # The index has a shorter title, but has one too if the journal starts with another record.
-    # It also spares a list of sessions from loading their files.
-    if first_record and not file_codec.has_references(record_bytes(first_record)):
-        record = codec.loads(first_record, RECORD)
-        if isinstance(record, InputAppended):
-            title = excerpt(record.message.text, _TITLE_CHARS)
-    return SessionHeading(session, str(status), title or "", parent, from_ms(updated_at))
+    if match := listing.match_of(db, engine_of(store), session):
+        return heading_of(match)
+    return SessionHeading(session, str(Phase.READY), "", None, from_ms(0))

@@ -10,6 +10,7 @@ Example:
 """
 
 from tallyloop.core.errors import StoreDamaged
+from tallyloop.store.endings import SessionEnding
 from tallyloop.store.errors import QueryError
 from tallyloop.store.lease import Lease
 from tallyloop.store.messages import StoredMessage
@@ -24,6 +25,7 @@ __all__ = [
     "Location",
     "QueryError",
     "Rows",
+    "SessionEnding",
     "SessionInfo",
     "Store",
     "StoreDamaged",

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.text import excerpt, require_name
+from tallyloop.store.endings import FINER_KINDS
 from tallyloop.store.search import MAX_SEARCH_CHARS, searchable
 from tallyloop.store.sessions import STATUSES
 
@@ -16,7 +17,7 @@ class SessionFilter(NamedTuple):
 
     Attributes:
         labels: Labels that it must all have, with these values.
-        status: Its status, or `None` for any.
+        status: Its status or the kind of its ending, or `None` for any.
         search: Text in its searchable form that the session must contain, or `""`.
         subagents: Whether it may be a sub-agent's.
     """
@@ -31,8 +32,9 @@ def checked_filter(
     labels: object, status: object, search: object, subagents: bool
 ) -> SessionFilter:
     """Return the filter that `Store.sessions` was given, or raise `ConfigError`."""
-    if status is not None and status not in STATUSES:
-        raise ConfigError(f"status must be one of {', '.join(STATUSES)}, not {shown(status)}.")
+    allowed = (*STATUSES, *FINER_KINDS)
+    if status is not None and status not in allowed:
+        raise ConfigError(f"status must be one of {', '.join(allowed)}, not {shown(status)}.")
     if search is None:
         search = ""
     if not isinstance(search, str):

@@ -33,6 +33,7 @@ from tallyloop.core.state import AgentState, Phase
 from tallyloop.core.text import excerpt
 from tallyloop.core.waiting import Pending
 from tallyloop.store import sessions
+from tallyloop.store.endings import RunEnd, run_end_of
 from tallyloop.store.engine import Engine
 from tallyloop.store.errors import damaged
 from tallyloop.store.search import searchable
@@ -61,12 +62,14 @@ class Standing(NamedTuple):
         resting_phase: Its phase, or `None` while a run is under way.
         labels: Its labels.
         pending: The calls that wait for a decision.
+        run_end: How its last run ended.
     """
 
     active_at: int
     resting_phase: str | None
     labels: dict[str, str]
     pending: tuple[Pending, ...]
+    run_end: RunEnd = RunEnd()
 
 
 @dataclass
@@ -108,7 +111,7 @@ class Texts:
 def standing_of(state: AgentState, updated_at: int) -> Standing:
     if state.phase in sessions.WORKING_PHASES:
         return Standing(UNDER_WAY, None, state.labels, state.pending)
-    return Standing(updated_at, str(state.phase), state.labels, state.pending)
+    return Standing(updated_at, str(state.phase), state.labels, state.pending, run_end_of(state))
 
 
 def replay(entries: Iterable[Entry]) -> tuple[AgentState, Texts]:
@@ -213,6 +216,11 @@ def stored_pending(stored: bytes | None) -> tuple[Pending, ...]:
     return () if stored is None else codec.loads(sessions.record_bytes(stored), _PENDING)
 
 
+def stored_run_end(kind: str | None, detail: bytes | None) -> RunEnd:
+    """Decode the columns `end_kind` and `end_detail`."""
+    return RunEnd(kind, sessions.record_bytes(detail or b"").decode(errors="replace"))
+
+
 def pending(db: Transaction, store_name: str, session: str) -> tuple[Pending, ...]:
     """Return the calls that a session waits for, or raise `UnknownSession`."""
     key = sessions.key_of(db, store_name, session)
@@ -315,9 +323,11 @@ def _insert_texts(db: Transaction, key: int, texts: Texts) -> None:
 
 def _write_standing(db: Transaction, key: int, standing: Standing, *, had_labels: bool) -> None:
     encoded = codec.dumps(standing.pending) if standing.pending else None
+    kind, detail = standing.run_end
     db.execute(
-        "UPDATE sessions SET active_at = ?, resting_phase = ?, pending = ? WHERE key = ?",
-        (standing.active_at, standing.resting_phase, encoded, key),
+        "UPDATE sessions SET active_at = ?, resting_phase = ?, pending = ?, end_kind = ?, "
+        "end_detail = ? WHERE key = ?",
+        (standing.active_at, standing.resting_phase, encoded, kind, detail.encode() or None, key),
     )
     if had_labels:
         db.execute("DELETE FROM session_labels WHERE session = ?", (key,))

@@ -22,6 +22,8 @@ class StoredIndex(NamedTuple):
     title: str | None
     title_position: int | None
     pending: bytes | None
+    end_kind: str | None
+    end_detail: bytes | None
     labels: set[tuple[str, str, int]]
     texts: dict[int, str]
 
@@ -31,8 +33,8 @@ def read_index(db: Transaction, key: int) -> StoredIndex | None:
     if db.format < index.FIRST_FORMAT:
         return None
     row = db.execute(
-        "SELECT updated_at, active_at, resting_phase, search_id, title, title_position, pending "
-        "FROM sessions WHERE key = ? AND active_at IS NOT NULL",
+        "SELECT updated_at, active_at, resting_phase, search_id, title, title_position, pending, "
+        "end_kind, end_detail FROM sessions WHERE key = ? AND active_at IS NOT NULL",
         (key,),
     ).fetchone()
     if row is None:
@@ -58,6 +60,7 @@ def check_index(session: str, entries: Sequence[Entry], stored: StoredIndex) -> 
     parts: dict[str, tuple[Any, Any]] = {
         "time of last activity": (stored.active_at, standing.active_at),
         "status": (stored.resting_phase, standing.resting_phase),
+        "ending": (index.stored_run_end(stored.end_kind, stored.end_detail), standing.run_end),
         "labels": (stored.labels, labels),
         "pending calls": (pending, standing.pending),
         "title": ((stored.title, stored.title_position), (texts.title, texts.title_position)),

@@ -18,6 +18,7 @@ from tallyloop.core.errors import ConfigError, StoreDamaged
 from tallyloop.core.state import AgentState, Phase
 from tallyloop.core.text import require_name
 from tallyloop.store import index, ledger, search, sessions
+from tallyloop.store.endings import FINER_KINDS, SessionEnding, ending_of, run_end_of
 from tallyloop.store.engine import Engine
 from tallyloop.store.filters import SessionFilter, has_labels, shown
 from tallyloop.store.sessions import UNDER_WAY_STATUSES, SessionInfo
@@ -29,7 +30,7 @@ _IS_ROOT = "(s.parent IS NULL OR (SELECT 1 FROM sessions p WHERE p.id = s.parent
 
 
 class _Row(NamedTuple):
-    """A session that may be listed. Its labels are `None` unless its journal has been folded."""
+    """A session that may be listed. The last three columns are null unless it is indexed."""
 
     updated_at: int
     key: int
@@ -40,8 +41,23 @@ class _Row(NamedTuple):
     lease: str | None
     created_at: int
     title: str | None
-    labels: dict[str, str] | None = None
+    end_kind: str | None
+    end_detail: bytes | None
     is_indexed: bool = True
+
+
+class Match(NamedTuple):
+    """A session that is wanted. Its labels are `None` unless its journal has been folded."""
+
+    row: _Row
+    held: bool
+    title: str
+    ending: SessionEnding
+    labels: dict[str, str] | None = None
+
+    @property
+    def status(self) -> str:
+        return sessions.status_of(Phase(self.row.phase), self.held)
 
 
 class _Query:
@@ -50,13 +66,13 @@ class _Query:
     Attributes:
         tables: What follows `FROM`.
         order: The two columns that it is sorted by, which equal `s.updated_at` and `s.key`.
-        title: The expression for the title.
+        from_index: The columns that only the index has.
     """
 
     def __init__(self, wanted: SessionFilter) -> None:
         self.tables = "sessions s"
         self.order = ("s.updated_at", "s.key")
-        self.title = "s.title"
+        self.from_index = "s.title, s.end_kind, s.end_detail"
         self._conditions = [] if wanted.subagents else [_IS_ROOT]
         self._parameters: list[Any] = []
 
@@ -70,7 +86,7 @@ class _Query:
             self.where(f"({time}, {key}) < (?, ?)", *start)
         query = (
             f"SELECT s.updated_at, s.key, s.id, s.parent, s.phase, {db.live_holder}, s.lease, "
-            f"s.created_at, {self.title} FROM {self.tables} "
+            f"s.created_at, {self.from_index} FROM {self.tables} "
             f"WHERE {' AND '.join(self._conditions) or 'TRUE'} ORDER BY {time} DESC, {key} DESC"
         )
         if limit is not None:
@@ -113,6 +129,21 @@ def page(
     return _summaries(db, list(islice(_matching(db, engine, wanted, rows), limit)))
 
 
+def match_of(db: Transaction, engine: Engine, session: str) -> Match | None:
+    """Return one session as a list would have it, or `None` if the store does not have it."""
+    wanted = SessionFilter({}, None, "", subagents=True)
+    is_indexed = db.format >= index.FIRST_FORMAT
+    query = _Query(wanted)
+    query.where("s.id = ?", session)
+    if not is_indexed:
+        query.from_index = "NULL, NULL, NULL"
+    rows = (
+        row._replace(is_indexed=is_indexed and sessions.is_indexed(db, row.key))
+        for row in query.rows(db, None, 1)
+    )
+    return next(_matching(db, engine, wanted, rows), None)
+
+
 def _position(
     db: Database, store_name: str, after: SessionInfo | str | None
 ) -> tuple[int, int] | None:
@@ -149,7 +180,9 @@ def _at_rest(wanted: SessionFilter) -> _Query:
     query = _indexed(wanted)
     query.order = ("l.active_at", "l.session") if wanted.labels else ("s.active_at", "s.key")
     query.where(f"{query.order[0]} > {index.UNDER_WAY}")
-    if wanted.status is not None:
+    if wanted.status in FINER_KINDS:
+        query.where("s.end_kind = ?", wanted.status)
+    elif wanted.status is not None:
         query.where("s.resting_phase = ?", wanted.status)
     return query
 
@@ -166,7 +199,7 @@ def _unindexed(
 ) -> list[_Row]:
     """Return the sessions that `_matching` has to fold before it knows whether they are wanted."""
     query = _Query(wanted)
-    query.title = "NULL"
+    query.from_index = "NULL, NULL, NULL"
     if db.format >= index.FIRST_FORMAT:
         query.where("s.active_at IS NULL")
     if wanted.labels or wanted.search or wanted.status:
@@ -176,31 +209,36 @@ def _unindexed(
 
 def _matching(
     db: Transaction, engine: Engine, wanted: SessionFilter, rows: Iterator[_Row]
-) -> Iterator[tuple[_Row, bool]]:
-    """Apply what SQL could not of the filter, and yield each row with whether it is held."""
+) -> Iterator[Match]:
+    """Apply what SQL could not of the filter."""
     for row in rows:
         held = engine.is_held(row.holder, row.lease)
-        if wanted.status not in (None, sessions.status_of(Phase(row.phase), held)):
+        status = sessions.status_of(Phase(row.phase), held)
+        if wanted.status not in (None, status, *FINER_KINDS):
             continue
         if row.is_indexed:
-            yield row, held
+            ending = ending_of(status, index.stored_run_end(row.end_kind, row.end_detail))
+            yield Match(row, held, row.title or "", ending)
             continue
         try:
             state, texts = index.replay_stored(db, engine.name, row.id)
         except StoreDamaged:
             # One damaged journal must not hide the other sessions. `audit` reports it.
             state, texts = AgentState(), index.Texts()
+        ending = ending_of(status, run_end_of(state))
+        if wanted.status not in (None, status, ending.kind):
+            continue
         searched = (search.searchable(row.id), *texts.by_position.values())
         has_text = any(wanted.search in text for text in searched)
         if has_text and has_labels(state.labels, wanted.labels):
-            yield row._replace(title=texts.title, labels=state.labels), held
+            yield Match(row, held, texts.title or "", ending, state.labels)
 
 
-def _summaries(db: Transaction, rows: Sequence[tuple[_Row, bool]]) -> list[SessionInfo]:
-    totals = ledger.family_totals(db, [row.id for row, _ in rows])
+def _summaries(db: Transaction, matches: Sequence[Match]) -> list[SessionInfo]:
+    totals = ledger.family_totals(db, [match.row.id for match in matches])
     indexed_labels: dict[int, dict[str, str]] = defaultdict(dict)
     query = "SELECT session, name, value FROM session_labels WHERE session IN ({})"
-    indexed_keys = [row.key for row, _ in rows if row.is_indexed]
+    indexed_keys = [match.row.key for match in matches if match.row.is_indexed]
     for key, name, value in select_in(db, query, indexed_keys):
         indexed_labels[key][name] = value
     return [
@@ -210,10 +248,11 @@ def _summaries(db: Transaction, rows: Sequence[tuple[_Row, bool]]) -> list[Sessi
             held=held,
             created_at=ledger.from_ms(row.created_at),
             updated_at=ledger.from_ms(row.updated_at),
-            title=row.title or "",
+            title=title,
             totals=totals[row.id],
             parent=row.parent,
-            labels=dict(sorted((row.labels or indexed_labels[row.key]).items())),
+            labels=dict(sorted((labels or indexed_labels[row.key]).items())),
+            ending=ending,
         )
-        for row, held in rows
+        for row, held, title, ending, labels in matches
     ]

@@ -31,6 +31,8 @@ _LISTING = (
     "ALTER TABLE sessions ADD title TEXT",
     "ALTER TABLE sessions ADD title_position INTEGER",
     "ALTER TABLE sessions ADD pending BLOB",
+    "ALTER TABLE sessions ADD end_kind TEXT",
+    "ALTER TABLE sessions ADD end_detail BLOB",
     "CREATE INDEX sessions_by_activity ON sessions (active_at, key)",
     "CREATE INDEX sessions_by_phase ON sessions (resting_phase, active_at, key) "
     "WHERE resting_phase IS NOT NULL",
@@ -49,7 +51,8 @@ _LISTING = (
         UNIQUE (session, position)
     )""",
     PostgresOnly(
-        "ALTER TABLE sessions ALTER title SET STATISTICS 0, ALTER pending SET STATISTICS 0"
+        "ALTER TABLE sessions ALTER title SET STATISTICS 0, ALTER pending SET STATISTICS 0, "
+        "ALTER end_detail SET STATISTICS 0"
     ),
     PostgresOnly("ALTER TABLE session_texts ALTER text SET STATISTICS 0"),
     _identify_rows_by("session_texts", "session_texts_session_position_key"),

@@ -18,6 +18,7 @@ from tallyloop.core.usage import Totals
 from tallyloop.loop.ids import now_ms
 from tallyloop.store import file_codec
 from tallyloop.store.blobs import LoadedBlobs
+from tallyloop.store.endings import SessionEnding
 from tallyloop.store.errors import unknown_session
 from tallyloop.store.search import searchable
 from tallyloop.store.sql import Database, Transaction
@@ -49,6 +50,7 @@ class SessionInfo(Value, frozen=True):
         totals: Its calls, tokens and cost, including those of its sub-agents.
         parent: For a sub-agent's session, the id of the session that started it.
         labels: The labels of its latest run or call, or those that it was forked with.
+        ending: How its last run really ended, and why.
     """
 
     id: str
@@ -60,6 +62,7 @@ class SessionInfo(Value, frozen=True):
     totals: Totals
     parent: str | None = None
     labels: dict[str, str] = {}
+    ending: SessionEnding = SessionEnding()
 
     def __hash__(self) -> int:
         return hash((self.id, self.updated_at))  # The labels, being a dict, have no hash.

@@ -197,7 +197,7 @@ class Store:
         Args:
             labels: Labels that a session must all have. Put the rarest first, for speed.
             status: One of "running", "interrupted", "ready", "paused", "finished", "failed" and
-                "cancelled".
+                "cancelled", or the `kind` of a `SessionEnding`, such as "limit".
             search: Text that its id, or an input or reply in its history, must contain. Letter
                 case and spacing are ignored, and no character is a wildcard.
             subagents: Whether to list the sessions of sub-agents too.

@@ -33,7 +33,8 @@ _COLUMNS = (
 @click.option(
     "--status",
     metavar="STATUS",
-    help="running, interrupted, ready, paused, finished, failed or cancelled.",
+    help="running, interrupted, ready, paused, finished, failed or cancelled; or an ending: "
+    "blocked, limit, max_tokens, refusal or other.",
 )
 @click.option("--search", metavar="TEXT", help="Only with this in the id, a prompt or a reply.")
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="At most this many.")
@@ -93,12 +94,18 @@ def _session_cells(info: SessionInfo, depth: int) -> list[str]:
     tokens = totals.usage.input_tokens + totals.usage.output_tokens
     return [
         "  " * depth + info.id,
-        info.status,
+        _status_text(info),
         f"{info.updated_at:%Y-%m-%d %H:%M}",
         f"{totals.calls:,}",
         count_text(tokens, estimated=totals.estimated_calls > 0),
-        info.title,
+        f"{info.title}  [{info.ending.reason}]" if info.ending.reason else info.title,
     ]
+
+
+def _status_text(info: SessionInfo) -> str:
+    if info.ending.kind == info.status:
+        return info.status
+    return f"{info.status} ({info.ending.kind})"
 
 
 def _session_json(info: SessionInfo) -> dict[str, Any]:
@@ -106,6 +113,8 @@ def _session_json(info: SessionInfo) -> dict[str, Any]:
         "id": info.id,
         "parent": info.parent,
         "status": info.status,
+        "ending": info.ending.kind,
+        "reason": info.ending.reason,
         "created_at": utc_text(info.created_at),
         "updated_at": utc_text(info.updated_at),
         "title": info.title,

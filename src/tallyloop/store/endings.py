@@ -1,0 +1,83 @@
+"""How a session's last run really ended, which its phase does not say.
+
+A run that hit a limit, or whose model refused, is in the phase "finished" like one that answered.
+Every list and page takes the difference from here, so that they all agree.
+"""
+
+from typing import NamedTuple
+
+from tallyloop.core.messages import Stop, Value
+from tallyloop.core.state import AgentState, Phase
+from tallyloop.core.text import excerpt
+
+_DETAIL_CHARS = 300
+
+# Each kind's label, and its reason, in which `{}` stands for the detail that its run recorded.
+_WORDS = {
+    "running": ("Running", ""),
+    "interrupted": ("Interrupted", "The run is unfinished, and no process has it open."),
+    "ready": ("Ready", ""),
+    "paused": ("Paused", "It waits for a decision on {}."),
+    "finished": ("Finished", ""),
+    "failed": ("Failed", "{}"),
+    "cancelled": ("Cancelled", "The run was cancelled or abandoned."),
+    "blocked": ("Blocked", "A hook blocked the run: {}"),
+    "limit": ("Stopped by a limit", "A limit stopped the run: {}."),
+    "max_tokens": ("Cut off", "The reply reached the model's output cap (max_tokens)."),
+    "refusal": ("Refused", "The model declined to answer, or its provider blocked the reply."),
+    "other": ("Stopped early", "The provider ended the reply before the answer was whole."),
+}
+# The kinds that are no status. Each is a case of "finished", "failed" or "cancelled".
+FINER_KINDS = ("blocked", "limit", "max_tokens", "refusal", "other")
+
+
+class SessionEnding(Value, frozen=True):
+    """How a session's last run ended, or where it stands if it has not.
+
+    Attributes:
+        kind: The session's status, unless one of these says more: "blocked" by a hook, stopped by
+            a "limit", cut off at "max_tokens", a "refusal", or stopped for some "other" reason of
+            the provider's. So it is "finished" only if the answer is whole.
+        reason: Why, on one line. It is empty if there is nothing to explain. It may quote an error
+            or a hook, so it is for the operator and not for the application's users.
+    """
+
+    kind: str = "ready"
+    reason: str = ""
+
+    @property
+    def label(self) -> str:
+        """The kind in a few words, such as "Stopped by a limit"."""
+        return _WORDS[self.kind][0]
+
+
+class RunEnd(NamedTuple):
+    """What the index keeps of an ending. It has none of the wording, which is free to change."""
+
+    kind: str | None = None
+    detail: str = ""
+
+
+def run_end_of(state: AgentState) -> RunEnd:
+    """Return what a state says of its ending beyond its phase."""
+    if state.is_blocked:
+        return RunEnd("blocked", excerpt(state.run.blocked or "", _DETAIL_CHARS))
+    if state.phase is Phase.FAILED:
+        return RunEnd(None, excerpt(state.run.failure, _DETAIL_CHARS))
+    if state.phase is Phase.PAUSED:
+        tools = dict.fromkeys(pending.call.name for pending in state.pending)
+        return RunEnd(None, excerpt(", ".join(tools), _DETAIL_CHARS))
+    if state.phase is not Phase.FINISHED or state.run.ends is Stop.END_TURN:
+        return RunEnd()
+    outcome = state.outcome
+    if outcome is None or outcome.stop not in FINER_KINDS:
+        return RunEnd("other")
+    return RunEnd(str(outcome.stop), excerpt(outcome.limit, _DETAIL_CHARS))
+
+
+def ending_of(status: str, run_end: RunEnd) -> SessionEnding:
+    """Return the ending of a session that has this status."""
+    kind = status
+    if run_end.kind in FINER_KINDS and status in (Phase.FINISHED, Phase.FAILED, Phase.CANCELLED):
+        kind = run_end.kind
+    return SessionEnding(kind, _WORDS[kind][1].format(run_end.detail))

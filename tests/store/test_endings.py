@@ -1,0 +1,35 @@
+"""A listed session says how its last run really ended."""
+
+from ending_rig import ENDINGS, as_format_1, every_ending, overflow
+from store_rig import execute
+
+from tallyloop import audit, forget, open_store
+
+
+async def assert_endings(store):
+    listed = {info.id: info for info in await store.sessions(subagents=False)}
+    assert {id: (info.status, info.ending.kind) for id, info in listed.items()} == {
+        id: expected[:2] for id, expected in ENDINGS.items()
+    }
+    for id, (_, _, words) in ENDINGS.items():
+        reason = listed[id].ending.reason
+        assert words in reason and bool(reason) == bool(words), id
+    for wanted in {word for expected in ENDINGS.values() for word in expected[:2]}:
+        found = {info.id for info in await store.sessions(status=wanted, subagents=False)}
+        assert found == {id for id, expected in ENDINGS.items() if wanted in expected[:2]}
+
+
+async def test_every_ending_is_listed_and_can_be_asked_for(shown_db, monkeypatch):
+    await every_ending(shown_db, monkeypatch)
+    await assert_endings(open_store(shown_db))
+    assert (await audit(shown_db)).ok
+    if not isinstance(shown_db, str):
+        await assert_endings(open_store(as_format_1(shown_db)))
+
+
+async def test_a_reason_is_audited_and_is_erased_with_its_session(db):
+    await overflow(db, "s")
+    execute(db, "UPDATE sessions SET end_kind = 'refusal'")
+    assert "ending" in (await audit(db)).findings[0].problem
+    await forget(db, "s")
+    assert execute(db, "SELECT end_kind, end_detail FROM sessions") == [(None, None)]
