@@ -551,6 +551,7 @@ class ToolSpec(Value, frozen=True):
         handoff: The name of the agent that a successful call passes the conversation to.
         retries: How many times in a row the model may call it again after a failure, if that is
             limited.
+        discovered: Whether an MCP server listed it, so that only that server can describe it.
     """
 
     name: str
@@ -566,6 +567,7 @@ class ToolSpec(Value, frozen=True):
     sequential: bool = False
     handoff: str | None = None
     retries: int | None = None
+    discovered: bool = False
 
 
 class PromptPrefix(Value, frozen=True):

@@ -31,6 +31,9 @@ from tallyloop.core.view import Compaction, View
 from tallyloop.core.waiting import Decision, Pending
 from tallyloop.core.window import LearnedWindow
 
+# The stored format that this release writes. `store/schema.py` has a step for each.
+FORMAT = 2
+
 
 class InputAppended(Value, frozen=True, tag="input"):
     """The user's input was added to the history.
@@ -39,11 +42,13 @@ class InputAppended(Value, frozen=True, tag="input"):
         message: The input.
         submission: The id of the submission that brought it, if one did.
         steers: Whether it joins the run that is under way, between two of its rounds.
+        changed_by: The names of the `on_input` hooks that changed it. The original is not kept.
     """
 
     message: UserMessage
     submission: str = ""
     steers: bool = False
+    changed_by: tuple[str, ...] = ()
 
 
 class SystemAppended(Value, frozen=True, tag="system"):
@@ -192,6 +197,7 @@ class CompactionPoint(Value, frozen=True, tag="compacted"):
         tokens_after: Our count of it afterwards, which is always smaller.
         summarised: Whether the note has a new summary. Otherwise the older messages were pruned.
         summary_failed: Whether a summary was attempted and could not be used.
+        requested: Whether the caller asked for it. Otherwise the next request needed the room.
     """
 
     compaction: Compaction
@@ -199,6 +205,7 @@ class CompactionPoint(Value, frozen=True, tag="compacted"):
     tokens_after: int
     summarised: bool = False
     summary_failed: bool = False
+    requested: bool = False
 
 
 class InputRefused(Value, frozen=True, tag="input_refused"):
@@ -264,6 +271,8 @@ class RunStarted(Value, frozen=True, tag="run_started"):
         agent: The name of the agent that the run began with, if it has one.
         output_mode: How a typed answer is asked for.
         restriction: For a sub-agent's run, which tools may run, if its parent is restricted.
+        output_given: Whether `output` is that of a type given to this run, and not the agent's.
+        format: The stored format of the release that began the run.
     """
 
     run: str
@@ -274,6 +283,8 @@ class RunStarted(Value, frozen=True, tag="run_started"):
     agent: str | None = None
     output_mode: OutputMode = "auto"
     restriction: ToolRestriction | None = None
+    output_given: bool = False
+    format: int = 1
 
 
 class RunLimited(Value, frozen=True, tag="run_limited"):
@@ -332,11 +343,13 @@ class CallOpened(Value, frozen=True, tag="call_opened"):
         row: The call's ledger row, whose usage is still an estimate.
         counted: Our own count of the request's tokens, before any calibration by the provider's
             counts.
+        room: How much of the row's `context_window` the input was allowed to take, if it was known.
     """
 
     effect: int
     row: CallRow
     counted: int = 0
+    room: int | None = None
 
 
 class CallClosed(Value, frozen=True, tag="call_closed"):
@@ -363,6 +376,7 @@ class Replied(Value, frozen=True, tag="reply"):
         ends: Why the run stops once the reply's tool calls have results, or `None` if it goes on.
         follow_up: A message that asks the model to continue, if its output cap cut the reply off.
         rewritten: Whether an `on_answer` hook put this text in place of the model's whole answer.
+        changed_by: The names of the hooks that did so.
     """
 
     effect: int
@@ -370,6 +384,7 @@ class Replied(Value, frozen=True, tag="reply"):
     ends: Stop | None = None
     follow_up: UserMessage | None = None
     rewritten: bool = False
+    changed_by: tuple[str, ...] = ()
 
 
 class Answered(Value, frozen=True, tag="answered"):
@@ -501,6 +516,10 @@ class ToolSettled(Value, frozen=True, tag="tool_result"):
         by: Who denied the call or supplied its result, if that was given.
         served: If the result is a recorded one, its position in `ToolRestriction.recorded`.
         restricted: Whether the call did not run because the session's restriction forbids it.
+        changed_by: The names of the hooks that changed or withheld the result. The original is not
+            kept.
+        error_seen_by: The names of the `on_tool_error` hooks that were shown an exception from the
+            tool. That is not kept either.
     """
 
     effect: int
@@ -508,6 +527,8 @@ class ToolSettled(Value, frozen=True, tag="tool_result"):
     by: str | None = None
     served: int | None = None
     restricted: bool = False
+    changed_by: tuple[str, ...] = ()
+    error_seen_by: tuple[str, ...] = ()
 
 
 class Deferred(Value, frozen=True, tag="deferred"):

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
 from msgspec import UNSET, UnsetType
-from msgspec.structs import replace
 
 from tallyloop.config import checks
 from tallyloop.config.agent_config import AgentConfig, configured
@@ -55,6 +54,7 @@ from tallyloop.loop.children import child_config, child_trace
 from tallyloop.loop.documents import read_history
 from tallyloop.loop.gate import LoopGate
 from tallyloop.loop.generation import Generation
+from tallyloop.loop.hooks import HookTrail
 from tallyloop.loop.host import Host, NullHost, require_host
 from tallyloop.loop.ids import new_id
 from tallyloop.loop.inputs import NO_SUBMISSION, NextSubmission, input_records
@@ -260,8 +260,20 @@ class Agent:
         recorded = labels if labels or self.state.labels else None
         run = submission or new_id()
         name, mode = self.active.name, self.active.output_mode
-        started = r.RunStarted(run, limits, output, bool(submission), recorded, name, mode)
-        self._change(replace(started, restriction=self._runtime.inherited_restriction()))
+        usual = self._runtime.components.parser
+        started = r.RunStarted(
+            run,
+            limits,
+            output,
+            bool(submission),
+            recorded,
+            name,
+            mode,
+            restriction=self._runtime.inherited_restriction(),
+            output_given=output != (usual.format if usual else None),
+            format=r.FORMAT,
+        )
+        self._change(started)
         self._runtime.run_parser = parser
 
     def reopen_run(self) -> None:
@@ -426,8 +438,14 @@ class Agent:
 
     async def decide(self, *decisions: Decision) -> None:
         """Record and save decisions on waiting calls, all of them or none. Results pass hooks."""
-        checked = [await deciding.checked(self._runtime, decision) for decision in decisions]
-        self._change(*(record for each in checked for record in decide.answer(self.state, each)))
+        checked = []
+        for decision in decisions:
+            trail = HookTrail()
+            checked.append((await deciding.checked(self._runtime, decision, trail), trail))
+        records: list[r.Record] = []
+        for decision, trail in checked:
+            records += map(trail.noted_on, decide.answer(self.state, decision))
+        self._change(*records)
         if decisions and self.state.idle:
             self._journal.end_or_announce()
         await self._journal.save()

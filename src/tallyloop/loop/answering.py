@@ -35,8 +35,9 @@ async def record_last_reply(
     if not _is_an_answer(runtime, text, replied.ends):
         journal.record(replied, *results)
         return
+    trail = hooks.HookTrail()
     try:
-        checked = await _checked(runtime, text, cancel)
+        checked = await _checked(runtime, text, cancel, trail)
     except BaseException as error:
         runtime.emit(DraftDiscarded(journal.context))
         if not isinstance(error, Retry):
@@ -53,7 +54,8 @@ async def record_last_reply(
     # The reasoning, and the provider's own record of the reply, may have what the hook removed.
     calls = [replace(call, opaque=None) for call in message.tool_calls]
     message = AssistantMessage((Text(checked), *calls), message.stop)
-    journal.record(replace(replied, message=message, rewritten=True), *results)
+    replied = replace(replied, message=message, rewritten=True, changed_by=trail.changed_by)
+    journal.record(replied, *results)
     runtime.emit(DraftDiscarded(journal.context))
     journal.emit_once_saved(TextDelta(journal.context, checked))
 
@@ -73,7 +75,7 @@ async def record_final_result(
         LOG.warning("A final tool's result is not of the run's type, so the model is asked.")
         return
     try:
-        text = await _checked(runtime, text, cancel)
+        text = await _checked(runtime, text, cancel, hooks.HookTrail())
     except Retry as retry:
         _send_back(runtime, retry)
         return
@@ -109,17 +111,22 @@ def _is_an_answer(runtime: Runtime, text: str, ends: Stop | None) -> bool:
     return True
 
 
-async def _checked(runtime: Runtime, text: str, cancel: CancelToken) -> str:
+async def _checked(runtime: Runtime, text: str, cancel: CancelToken, trail: hooks.HookTrail) -> str:
     methods = runtime.components.hooks.on_answer
     if not methods:
         return text
     context = LiveRunContext(runtime, cancel)
     with cancel.interrupting():
         if runtime.journal.state.run.output is None:
-            return await hooks.on_answer(methods, text, context, str, _plain_text)
+            return await hooks.on_answer(methods, text, context, str, _plain_text, trail)
         form = runtime.answer_form()
         return await hooks.on_answer(
-            methods, text, context, runtime.parse_answer, lambda new: output.answer_text(new, *form)
+            methods,
+            text,
+            context,
+            runtime.parse_answer,
+            lambda new: output.answer_text(new, *form),
+            trail,
         )
 
 

@@ -251,7 +251,9 @@ class _Wave:
             ):
                 journal.record(r.HandoffMade(agent, self._runtime.output_after_handoff(agent)))
             pause = slot.pause_if_unknown and not cancel.cancelled
-            journal.record(decide.settlement(journal.state, result, pause_if_unknown=pause))
+            settling = decide.settlement(journal.state, result, pause_if_unknown=pause)
+            trail = running.run.trail
+            journal.record(trail.noted_on(settling) if trail else settling)
             if is_overdue and running.run.result is None and not pause:
                 self._close_queued_calls()
         elif result.pending:

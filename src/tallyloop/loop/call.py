@@ -63,6 +63,7 @@ class Call:
         cancel: CancelToken,
         *,
         counted: int = 0,
+        room: int | None = None,
         has_fallback: bool = False,
         **row_fields: Any,
     ) -> AssistantMessage | None:
@@ -75,6 +76,7 @@ class Call:
             request: What to send.
             cancel: Breaks the call off.
             counted: Our own count of the request, to compare with the provider's.
+            room: How much of the window the input may take, if that is known.
             has_fallback: Whether the caller can do without this model, and should not wait long.
             **row_fields: Further fields of the ledger row, such as its `purpose`.
 
@@ -91,23 +93,29 @@ class Call:
             await permit.acquire()
             bounds = runtime.bounds()
             if not bounds:
-                return await self._send(request, cancel, counted, row_fields)
+                return await self._send(request, cancel, counted, room, row_fields)
             window = row_fields.get("context_window") or self._model.context_window
             is_generation = row_fields.get("purpose", GENERATION) == GENERATION
             can_continue = is_generation and runtime.components.most_continuations(self._model) > 0
             admission = Admission(runtime, bounds, self._model, window, can_continue=can_continue)
             async with admission.admitted(request, permit.release_for) as request:
-                return await self._send(request, cancel, counted, row_fields)
+                return await self._send(request, cancel, counted, room, row_fields)
         finally:
             permit.release()
 
     async def _send(
-        self, request: Request, cancel: CancelToken, counted: int, row_fields: dict[str, Any]
+        self,
+        request: Request,
+        cancel: CancelToken,
+        counted: int,
+        room: int | None,
+        row_fields: dict[str, Any],
     ) -> AssistantMessage | None:
         runtime, journal = self._runtime, self._journal
         row = self._new_row(request, row_fields)
         emits_events = row.purpose == GENERATION
-        await journal.save_intent([r.CallOpened(journal.state.effect.number, row, counted)], cancel)
+        opened = r.CallOpened(journal.state.effect.number, row, counted, room)
+        await journal.save_intent([opened], cancel)
         if emits_events:
             runtime.emit(GenerationStarted(journal.context, row))
         deltas = None

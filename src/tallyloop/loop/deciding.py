@@ -30,7 +30,7 @@ async def check_edit(runtime: Runtime, call_id: str, arguments: dict[str, Any]) 
         )
 
 
-async def checked(runtime: Runtime, decision: Decision) -> Decision:
+async def checked(runtime: Runtime, decision: Decision, trail: hooks.HookTrail) -> Decision:
     """Return a decision with any result that it supplies as the agent's hooks leave that.
 
     Raises:
@@ -46,7 +46,7 @@ async def checked(runtime: Runtime, decision: Decision) -> Decision:
         return decision
     call, context = _pending(runtime, decision.call).call, LiveRunContext(runtime, CancelToken())
     try:
-        result = await hooks.on_result(methods, call, result, context)
+        result = await hooks.on_result(methods, call, result, context, trail)
     except Retry as retry:  # Here it is the caller, and not the model, who must try again.
         raise Blocked(str(retry)) from retry
     check_size(result)

@@ -2,6 +2,8 @@
 
 from typing import cast
 
+from msgspec.structs import replace
+
 from tallyloop.config import preflight
 from tallyloop.config.request import build_request
 from tallyloop.core import records as r
@@ -87,6 +89,8 @@ class LoopGate(RequestGate):
         return self._runtime.journal.state
 
     def record(self, *records: r.Record) -> None:
+        if not self._in_generation:
+            records = tuple(map(_as_requested, records))
         self._runtime.journal.record(*records)
 
     def measure(self, *, own_cuts: bool = True) -> MeasuredRequest:
@@ -136,3 +140,8 @@ class LoopGate(RequestGate):
             runtime.warned.add(key)
             LOG.warning("%s", message)
             runtime.emit(ContextWarning(runtime.journal.context, message))
+
+
+def _as_requested(record: r.Record) -> r.Record:
+    """Mark a compaction as one that the user asked for, so that a replay does not expect a need."""
+    return replace(record, requested=True) if type(record) is r.CompactionPoint else record

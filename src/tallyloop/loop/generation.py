@@ -218,6 +218,7 @@ class Generation:
             request,
             cancel,
             counted=gate.measure().counted,
+            room=gate.window.room if gate.window else None,
             has_fallback=self._has_fallback(),
             attempt=self._journal.state.effect.attempts + 1,
             fallback=self._model_index,

@@ -16,17 +16,47 @@ from tallyloop.core.detach import detached, detached_call, is_plain
 from tallyloop.core.errors import Blocked, HookError, InputError, Retry, StateError, ToolError
 from tallyloop.core.hooks import HookMethods, Method
 from tallyloop.core.messages import Text, ToolCall, ToolResult, ToolStatus, UserMessage
+from tallyloop.core.records import Record, ToolSettled
 from tallyloop.loop.checks import checked_arguments, checked_input
 from tallyloop.loop.documents import read_documents, with_documents_read
 from tallyloop.loop.hooked_documents import through_text_hook
 from tallyloop.loop.runtime import LOG
 
 
+class HookTrail:
+    """Which hooks have had a hand in one thing. A replay needs that, as the original is not kept.
+
+    Attributes:
+        changed_by: The names of those that changed it, or that raised or never returned.
+        error_seen_by: The names of the `on_tool_error` hooks that were shown a tool's exception.
+    """
+
+    def __init__(self) -> None:
+        self.changed_by: tuple[str, ...] = ()
+        self.error_seen_by: tuple[str, ...] = ()
+
+    def begin(self, method: Method) -> None:
+        """Count a hook as having changed the thing, until `end` says that it has not."""
+        self.changed_by += (name_of(method),)
+
+    def end(self, *, changed: bool) -> None:
+        """Note that the hook which was begun last has returned."""
+        if not changed:
+            self.changed_by = self.changed_by[:-1]
+
+    def noted_on(self, record: Record) -> Record:
+        """Return the record of a tool's result with these names, and any other as it is."""
+        if type(record) is not ToolSettled or not (self.changed_by or self.error_seen_by):
+            return record
+        return replace(record, changed_by=self.changed_by, error_seen_by=self.error_seen_by)
+
+
 async def on_input(
-    methods: Sequence[Method], message: UserMessage, context: RunContext
+    methods: Sequence[Method], message: UserMessage, context: RunContext, trail: HookTrail
 ) -> UserMessage:
     """Return the input as it is to be stored."""
     for method in methods:
+        given = message
         try:
             new = await _call(method, detached(message), context)
             if isinstance(new, str):
@@ -41,6 +71,8 @@ async def on_input(
             await read_documents(message)
         except (InputError, StateError) as error:
             raise _unusable(method, str(error)) from None
+        if message != given:
+            trail.changed_by += (name_of(method),)
     return message
 
 
@@ -86,6 +118,7 @@ async def on_result(
     call: ToolCall,
     result: ToolResult,
     context: RunContext,
+    trail: HookTrail,
     raised: Exception | None = None,
 ) -> ToolResult:
     """Return a result as `on_tool_error` and then `after_tool` leave it.
@@ -94,51 +127,56 @@ async def on_result(
     """
     if result.status is ToolStatus.ERROR and methods.on_tool_error:
         error = ToolError(result.text) if raised is None else raised
-        text = await _on_tool_error(methods.on_tool_error, call, error, context)
-        if text is not None:
-            result = replace(result, content=text)
-    return await _after_tool(methods.after_tool, call, result, context)
+        for method in methods.on_tool_error:
+            if raised is not None:
+                trail.error_seen_by += (name_of(method),)
+            trail.begin(method)
+            text = await _on_tool_error(method, call, error, context)
+            trail.end(changed=text is not None)
+            if text is not None:  # The first hook to give any has the last word.
+                result = replace(result, content=text)
+                break
+    for method in methods.after_tool:
+        trail.begin(method)
+        given, result = result, await _after_tool(method, call, result, context)
+        trail.end(changed=result != given)
+    return result
 
 
 async def _on_tool_error(
-    methods: Sequence[Method], call: ToolCall, error: Exception, context: RunContext
+    method: Method, call: ToolCall, error: Exception, context: RunContext
 ) -> str | None:
-    """Return the text that the first hook to give any has for the model."""
-    for method in methods:
-        text = await _call(method, detached_call(call), error, context)
-        if isinstance(text, str):
-            return text
-        if text is not None:
-            raise _unusable(method, f"It must return text, not a {type(text).__name__}.")
-    return None
+    """Return the text that a hook has for the model, if it has any."""
+    text = await _call(method, detached_call(call), error, context)
+    if not isinstance(text, str | None):
+        raise _unusable(method, f"It must return text, not a {type(text).__name__}.")
+    return text
 
 
 async def _after_tool(
-    methods: Sequence[Method], call: ToolCall, result: ToolResult, context: RunContext
+    method: Method, call: ToolCall, result: ToolResult, context: RunContext
 ) -> ToolResult:
-    """Return the result as it is to be stored."""
-    for method in methods:
-        given = result if is_plain(result) else detached(result)
-        new = await _call(method, detached_call(call), given, context)
-        if isinstance(new, str) and result.documents:
-            result = await _result_with_text(method, call, result, new, context)
-            continue
-        if new is None or (isinstance(new, str) and new == result.text):
-            continue
-        if isinstance(new, ToolResult):
-            # A hook may call a success a failure. Any other change of status would misreport the
-            # call, and a new `ToolResult` is "ok" merely by default.
-            if result.status is ToolStatus.OK and new.status == ToolStatus.ERROR:
-                result = replace(result, status=ToolStatus.ERROR)
-            final = result.final or new.final
-            result = replace(result, content=new.content, metadata=new.metadata, final=final)
-        else:
-            converted = result_of(call, new)
-            if converted.status is not ToolStatus.OK:
-                raise _unusable(method, "It must return text, images, documents or plain data.")
-            result = replace(result, content=converted.content)
-        if result.documents:
-            result = await with_documents_read(result)
+    """Return the result as one hook leaves it."""
+    given = result if is_plain(result) else detached(result)
+    new = await _call(method, detached_call(call), given, context)
+    if isinstance(new, str) and result.documents:
+        return await _result_with_text(method, call, result, new, context)
+    if new is None or (isinstance(new, str) and new == result.text):
+        return result
+    if isinstance(new, ToolResult):
+        # A hook may call a success a failure. Any other change of status would misreport the
+        # call, and a new `ToolResult` is "ok" merely by default.
+        if result.status is ToolStatus.OK and new.status == ToolStatus.ERROR:
+            result = replace(result, status=ToolStatus.ERROR)
+        final = result.final or new.final
+        result = replace(result, content=new.content, metadata=new.metadata, final=final)
+    else:
+        converted = result_of(call, new)
+        if converted.status is not ToolStatus.OK:
+            raise _unusable(method, "It must return text, images, documents or plain data.")
+        result = replace(result, content=converted.content)
+    if result.documents:
+        result = await with_documents_read(result)
     return result
 
 
@@ -165,6 +203,7 @@ async def on_answer(
     context: RunContext,
     parse: Callable[[str], object],
     write: Callable[[object], str],
+    trail: HookTrail,
 ) -> str:
     """Return the text of the answer as it is to be stored.
 
@@ -174,6 +213,7 @@ async def on_answer(
         context: The run.
         parse: Turns such text into the value that a hook is given.
         write: Turns a hook's value into such text, or raises `ValueError`.
+        trail: Takes the names of the hooks that change it.
     """
     for method in methods:
         new = await _call(method, parse(text), context)
@@ -183,8 +223,9 @@ async def on_answer(
             if new != parse(text):  # It is parsed again, as the hook may have changed its copy.
                 text = write(new)
                 parse(text)
+                trail.changed_by += (name_of(method),)
         except ValueError as error:
-            LOG.error("The answer from %s cannot be used: %s", _name_of(method), error)
+            LOG.error("The answer from %s cannot be used: %s", name_of(method), error)
             raise _unusable(method, "It must return an answer of the run's type.") from error
     return text
 
@@ -199,19 +240,20 @@ async def _call(method: Method, *arguments: object) -> Any:
     except (Blocked, Retry):
         raise
     except (Exception, SystemExit) as error:
-        LOG.exception("The hook %s failed.", _name_of(method))
+        LOG.exception("The hook %s failed.", name_of(method))
         raise HookError(
-            f"The hook {_name_of(method)} raised {type(error).__name__}, so what it was to check "
+            f"The hook {name_of(method)} raised {type(error).__name__}, so what it was to check "
             "was dropped. The log has its traceback."
         ) from error
     return value
 
 
 def _unusable(method: Method, problem: str) -> HookError:
-    error = HookError(f"The hook {_name_of(method)} returned what cannot be used. {problem}")
+    error = HookError(f"The hook {name_of(method)} returned what cannot be used. {problem}")
     LOG.error("%s", error)
     return error
 
 
-def _name_of(method: Method) -> str:
+def name_of(method: Method) -> str:
+    """Return what a hook is called in the log and the journal, such as "NoCards.on_input"."""
     return getattr(method, "__qualname__", type(method).__name__).rpartition("<locals>.")[2]

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tallyloop.core import records as r
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.contexts import RunContext
@@ -47,8 +49,8 @@ async def input_records(
         records.append(r.HistoryTruncated(submission.rewind_to))
     if earlier := await _screened_history(runtime, submission.earlier, context, cancel):
         records.append(checked_messages(earlier))
-    message = await _accepted(runtime, message, context, cancel)
-    return [*records, r.InputAppended(message, submission.id)]
+    accepted = await _accepted(runtime, message, context, cancel)
+    return [*records, replace(accepted, submission=submission.id)]
 
 
 async def take_steering(runtime: Runtime, cancel: CancelToken) -> None:
@@ -58,13 +60,13 @@ async def take_steering(runtime: Runtime, cancel: CancelToken) -> None:
         return  # The model is being asked again, or is in the middle of its answer.
     for submission, message in await runtime.host.steering_inputs():
         try:
-            message = await _accepted(runtime, message, LiveRunContext(runtime, cancel), cancel)
+            accepted = await _accepted(runtime, message, LiveRunContext(runtime, cancel), cancel)
         except (Blocked, HookError) as error:
             await runtime.host.refuse_steering(submission, error)
         except DocumentError as error:
             await runtime.host.refuse_steering(submission, AgentInteractionError(error.tagged))
         else:
-            journal.record(r.InputAppended(message, submission, steers=True))
+            journal.record(replace(accepted, submission=submission, steers=True))
 
 
 async def _screened_history(
@@ -76,7 +78,7 @@ async def _screened_history(
     for message in messages:
         if isinstance(message, UserMessage):
             try:
-                kept.append(await _screened(runtime, message, context, cancel))
+                kept.append((await _screened(runtime, message, context, cancel)).message)
                 is_refused = False
             except (Blocked, DocumentError):
                 is_refused = True
@@ -90,21 +92,23 @@ async def _screened_history(
 
 async def _accepted(
     runtime: Runtime, message: UserMessage, context: RunContext, cancel: CancelToken
-) -> UserMessage:
+) -> r.InputAppended:
     """Return a new input as the hooks leave it, once it is known that a model can take it."""
-    message = await _screened(runtime, message, context, cancel)
-    if message.documents:
+    screened = await _screened(runtime, message, context, cancel)
+    if screened.message.documents:
         with cancel.interrupting():
-            await require_a_model_for(message, runtime.components.models)
-    return message
+            await require_a_model_for(screened.message, runtime.components.models)
+    return screened
 
 
 async def _screened(
     runtime: Runtime, message: UserMessage, context: RunContext, cancel: CancelToken
-) -> UserMessage:
+) -> r.InputAppended:
     methods = runtime.components.hooks.on_input
     if not methods and not message.documents:
-        return message
+        return r.InputAppended(message)
+    trail = hooks.HookTrail()
     with cancel.interrupting():
         await read_documents(message)
-        return await hooks.on_input(methods, message, context)
+        message = await hooks.on_input(methods, message, context, trail)
+    return r.InputAppended(message, changed_by=trail.changed_by)

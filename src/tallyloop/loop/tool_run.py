@@ -39,6 +39,7 @@ class ToolRun:
             hooks have yet to see, and never denies that the tool has run.
         blocked: The reason, if a hook or the tool has asked to end the whole run.
         deferred: What the call waits for, if its tool has raised `Defer`.
+        trail: The hooks that have had a hand in `result`, if there are any to see it.
     """
 
     def __init__(self, call: ToolCall) -> None:
@@ -46,6 +47,7 @@ class ToolRun:
         self.result: ToolResult | None = None
         self.blocked: str | None = None
         self.deferred: ToolUnfinished | None = None
+        self.trail: hooks.HookTrail | None = None
 
     async def perform(
         self, executor: ToolExecutor, methods: HookMethods, context: ToolContext
@@ -73,8 +75,9 @@ class ToolRun:
         self.result = decide.withheld(result, "Its check did not finish.")
         if result.documents:
             result = await with_documents_read(result)
+        self.trail = trail = hooks.HookTrail()
         try:
-            checked = await hooks.on_result(methods, call, result, context.run, raised)
+            checked = await hooks.on_result(methods, call, result, context.run, trail, raised)
             self.result = checked_result(call, checked)
         except (Blocked, Retry) as refusal:
             self.result = decide.withheld(result, str(refusal))

@@ -321,6 +321,7 @@ class MCPServer(DiscoveredTools):
             timeout=self._timeout,
             approval=self._predicate is not None or self._always_needs_approval(tool.name, name),
             on_unknown=self._on_unknown,
+            discovered=True,
         )
 
     def _always_needs_approval(self, *names: str) -> bool:

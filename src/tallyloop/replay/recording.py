@@ -1,0 +1,72 @@
+"""`Recording`: the journals of a session and its sub-agents, apart from any store."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tallyloop.core import records as r
+from tallyloop.core.usage import CallRow, Totals
+from tallyloop.store import sessions
+from tallyloop.store.sql import Transaction
+from tallyloop.store.store import Location, open_store, read_internal
+
+_FAMILY = (
+    "WITH RECURSIVE family (id) AS (SELECT id FROM sessions WHERE id = ? "
+    "UNION SELECT s.id FROM sessions s JOIN family f ON s.parent = f.id) "
+    "SELECT s.id FROM sessions s JOIN family f ON s.id = f.id ORDER BY s.key"
+)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """All that a replay reads: what happened in one session, and in the sessions beneath it.
+
+    Attributes:
+        session: The id of the session.
+        journals: Its journal and those of its sub-agents, by their sessions' ids. A sub-agent's id
+            is that of the tool call that ran it. A forgotten session's journal is empty.
+    """
+
+    session: str
+    journals: Mapping[str, tuple[r.Entry, ...]] = field(repr=False)
+
+    @property
+    def format(self) -> int:
+        """The oldest stored format that wrote any of its runs, even if the store is newer now."""
+        records = (entry.record for journal in self.journals.values() for entry in journal)
+        formats = (record.format for record in records if type(record) is r.RunStarted)
+        return min(formats, default=r.FORMAT)
+
+    @property
+    def totals(self) -> Totals:
+        """The sum of the model calls in all the journals."""
+        rows: dict[str, CallRow] = {}
+        for journal in self.journals.values():
+            for entry in journal:
+                record = entry.record
+                if type(record) is r.CallOpened:
+                    rows[record.row.id] = record.row
+                elif type(record) is r.CallClosed and record.call in rows:
+                    rows[record.call] = rows[record.call].closed(record.closing)
+        return Totals.of(rows.values())
+
+
+async def read_recording(store: Location, session: str) -> Recording:
+    """Read a session and its sub-agents from one snapshot of a store. Nothing is written.
+
+    Args:
+        store: A store, or its path or URL.
+        session: The session's id. It may be running or paused.
+
+    Raises:
+        UnknownSession: The store has no such session.
+    """
+    opened = open_store(store)
+
+    def query(db: Transaction) -> Recording:
+        sessions.key_of(db, opened.name, session)
+        family = [member for (member,) in db.execute(_FAMILY, (session,)).fetchall()]
+        journals = {each: tuple(sessions.entries(db, opened.name, each)) for each in family}
+        return Recording(session, journals)
+
+    async with opened:
+        return await read_internal(opened, query)
