@@ -81,7 +81,7 @@ async def run_subagent(
             one already.
 
     Example:
-        @tool(idempotent=True)
+        @tool(idempotent=True, subagent=researcher)
         async def research(topic: str, context: ToolContext) -> str:
             outcome = await run_subagent(researcher, f"Write a page on {topic}.", context)
             return outcome.text

@@ -120,18 +120,9 @@ class Generation:
         gate = LoopGate(self._runtime, cancel, model_index=self._model_index)
         call = Call(self._runtime, gate.model)
         try:
-            if not self._has_looked_back:
-                await self._look_back(cancel)
-                if journal.state.idle:
-                    return
-            if journal.state.run.submitted:
-                await take_steering(self._runtime, cancel)
-            if not self._has_looked_back:
-                await filter_history(self._runtime, cancel)
-                self._has_looked_back = True
-            await self._add_notice(cancel)
-            await self._make_request_fit(gate, cancel)
-            await self._send(gate, call, cancel)
+            await self.prepare(gate, cancel)
+            if not journal.state.idle:
+                await self._send(gate, call, cancel)
         except (CheckpointError, Suspended):
             raise
         except OverBudget as reason:
@@ -146,6 +137,24 @@ class Generation:
             failure = AgentInteractionError(describe_error(error))
             failure.__cause__ = error
             journal.end(failure)
+
+    async def prepare(self, gate: LoopGate, cancel: CancelToken) -> None:
+        """Record all that comes before a request, or else the end of the run. Nothing is sent."""
+        journal = self._journal
+        if not self._has_looked_back:
+            await self._look_back(cancel)
+            if journal.state.idle:
+                return
+        if journal.state.run.submitted:
+            await self._take_steering(cancel)
+        if not self._has_looked_back:
+            await filter_history(self._runtime, cancel)
+            self._has_looked_back = True
+        await self._add_notice(cancel)
+        await self._make_request_fit(gate, cancel)
+
+    async def _take_steering(self, cancel: CancelToken) -> None:
+        await take_steering(self._runtime, cancel)
 
     async def _look_back(self, cancel: CancelToken) -> None:
         """End the run without a call to the model, if the round before calls for that."""

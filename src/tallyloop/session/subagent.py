@@ -58,6 +58,7 @@ def subagent(
         idempotent=True,
         approval=approval,
         timeout=timeout,
+        subagent=config,
     )
     async def delegate(task: str, context: ToolContext) -> Any:
         """Run the sub-agent.

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tallyloop.core.contexts import RunContext
+from tallyloop.core.defaults import has_member
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.limits import require_count, require_on_unknown, require_seconds
 from tallyloop.core.messages import OnUnknown, ToolSpec
@@ -39,6 +40,7 @@ class Options(Struct, frozen=True):
     sequential: bool = False
     retries: int | None = None
     prepare: Prepare | None = None
+    subagent: Any = None
 
 
 class _Mark(NamedTuple):
@@ -64,6 +66,7 @@ def tool(
     sequential: bool | None = None,
     retries: int | None = None,
     prepare: Prepare | None = None,
+    subagent: Any = None,
 ) -> Callable[[F], F]: ...
 def tool(
     function: F | None = None,
@@ -81,12 +84,13 @@ def tool(
     sequential: bool | None = None,
     retries: int | None = None,
     prepare: Prepare | None = None,
+    subagent: Any = None,
 ) -> F | Callable[[F], F]:
     """Set a tool's options. The result is still an ordinary function.
 
     Marking a tool again changes only the options that are given. It never lifts `approval`,
     `client` or `on_unknown="pause"`. Marking a function that wraps a tool keeps only those three,
-    `enabled`, `prepare` and `sequential`.
+    `enabled`, `prepare`, `sequential` and `subagent`.
 
     Args:
         function: The tool, when this is used as a bare `@tool`.
@@ -110,6 +114,8 @@ def tool(
         prepare: A plain or async function of a copy of the tool's `ToolSpec` and the `RunContext`.
             It returns the spec whose description and parameters the model is to see, or `None` to
             withhold the tool. Calls are still validated against the function's own signature.
+        subagent: The `AgentConfig` that the function gives to `run_subagent`. A replay runs no
+            tool, and so needs this to follow the sub-agent.
 
     Raises:
         ConfigError: An option cannot be used.
@@ -129,6 +135,8 @@ def tool(
         require_count("retries", retries, least=0)
     if prepare is not None and not takes(prepare, 2):
         raise ConfigError("prepare must be a function of a ToolSpec and the RunContext.")
+    if subagent is not None and not has_member(subagent, "with_open_models"):
+        raise ConfigError(f"subagent must be an AgentConfig, not a {type(subagent).__name__}.")
 
     def decorate(function: F) -> F:
         earlier = _options_to_keep(function)
@@ -146,6 +154,7 @@ def tool(
             sequential=earlier.sequential if sequential is None else bool(sequential),
             retries=earlier.retries if retries is None else retries,
             prepare=prepare or earlier.prepare,
+            subagent=subagent or earlier.subagent,
         )
         # Marking the function itself would change its other uses too.
         wrapper = _wrapper_of(function)
@@ -197,6 +206,7 @@ def _options_to_keep(function: Callable[..., Any]) -> Options:
         enabled=options.enabled,
         sequential=options.sequential,
         prepare=options.prepare,
+        subagent=options.subagent,
     )
 
 

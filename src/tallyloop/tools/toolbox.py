@@ -30,6 +30,8 @@ LOG = logging.getLogger("tallyloop")
 
 Tools: TypeAlias = Iterable[Callable[..., Any] | MinimalExecutor | HostedTool] | MinimalExecutor
 
+INVALID_ARGUMENTS = "invalid arguments, so the tool did not run:"
+
 _PORTABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 # This stands for a member's position, as the holder of a hosted tool's name.
 _PROVIDER = -1
@@ -63,6 +65,7 @@ class _Function(ToolExecutor):
             )
         self._enabled, self._prepare = options.enabled, options.prepare
         self.needs_deps = self._signature.needs_deps
+        self.subagent = options.subagent
         self._spec = ToolSpec(
             name,
             options.description or self._signature.description,
@@ -131,7 +134,7 @@ class _Function(ToolExecutor):
 
 
 def _invalid(call: ToolCall, error: Exception) -> ToolResult:
-    return decide.failed(call, f"invalid arguments, so the tool did not run: {error}")
+    return decide.failed(call, f"{INVALID_ARGUMENTS} {error}")
 
 
 async def _is_true(answer: object) -> bool:
@@ -294,6 +297,12 @@ def first_that_needs_deps(executor: MinimalExecutor) -> str | None:
         if type(each) is _Function and each.needs_deps:
             return each.specs[0].name
     return None
+
+
+def subagents_in(executor: MinimalExecutor) -> dict[str, Any]:
+    """Return the configuration of each sub-agent that a function declares, by the tool's name."""
+    functions = (each for each in executors_in(executor) if type(each) is _Function)
+    return {each.specs[0].name: each.subagent for each in functions if each.subagent is not None}
 
 
 def _member(given: Any) -> MinimalExecutor:
