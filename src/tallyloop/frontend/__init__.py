@@ -27,7 +27,7 @@ from tallyloop.frontend.endpoints import Endpoint
 from tallyloop.frontend.exposure import check_exposure
 from tallyloop.frontend.json_text import decode_json, encode_json
 from tallyloop.frontend.runs import blocked_reason
-from tallyloop.frontend.specs import absolute_spec, provider_of
+from tallyloop.frontend.specs import absolute_spec, keys_optional, provider_of
 from tallyloop.loop.checks import checked_input
 from tallyloop.loop.documents import read_documents
 from tallyloop.loop.ids import new_id
@@ -54,6 +54,7 @@ __all__ = [
     "is_input",
     "is_loopback",
     "join_fragments",
+    "keys_optional",
     "models_of",
     "new_id",
     "provider_of",

@@ -1,5 +1,8 @@
 """Model specs, for a front end that stores one and uses it again later."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 def provider_of(spec: str) -> str:
     """Return the provider that a spec names, such as "openai" for "OpenAI:gpt-5".
@@ -10,6 +13,25 @@ def provider_of(spec: str) -> str:
     from tallyloop.models.spec import split_spec  # It imports aiohttp, which is slow.
 
     return split_spec(spec)[0]
+
+
+@contextmanager
+def keys_optional() -> Iterator[None]:
+    """Within the block, a model can be opened without its provider's API key.
+
+    This is for loading a configuration whose models will not be called, as for a replay.
+
+    Example:
+        with keys_optional():
+            config = load_agent("agent.py")
+    """
+    from tallyloop.models.spec import KEYS_OPTIONAL  # It imports aiohttp, which is slow.
+
+    earlier = KEYS_OPTIONAL.set(True)
+    try:
+        yield
+    finally:
+        KEYS_OPTIONAL.reset(earlier)
 
 
 def absolute_spec(spec: str) -> str:

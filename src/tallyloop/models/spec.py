@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, Literal
 
 from msgspec.structs import asdict
@@ -17,6 +18,9 @@ from tallyloop.models.profiles.profile import ModelProfile
 from tallyloop.models.providers import LOCAL, PROVIDERS, Provider, provider_for
 from tallyloop.models.target import Target
 from tallyloop.models.wires import WIRES
+
+# While this is true, a model opens without its provider's key. See `frontend.keys_optional`.
+KEYS_OPTIONAL = ContextVar("tallyloop_keys_optional", default=False)
 
 
 def open_model(
@@ -122,7 +126,8 @@ def open_model(
     url, headers = access.url, access.key_header
     # Another server may need no key, and the user's own headers may carry one.
     key_is_optional = base_url or extra_headers or endpoint.base_url_in_environment(provider)
-    if provider.needs_key and not (headers or access.credentials or key_is_optional):
+    needs_key = provider.needs_key and not KEYS_OPTIONAL.get()
+    if needs_key and not (headers or access.credentials or key_is_optional):
         source = provider.key_variables[0] if provider.key_variables else "api_key="
         raise ConfigError(f"No API key for {provider.name}. Set {source}.")
     headers |= endpoint.headers_in_environment(provider)

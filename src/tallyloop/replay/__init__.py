@@ -9,15 +9,30 @@ Example:
 """
 
 from tallyloop.replay.engine import replay_recording
+from tallyloop.replay.file import dump_recording, load_recording, save_recording
+from tallyloop.replay.from_file import replay_file, replay_file_sync
+from tallyloop.replay.live import go_live
+from tallyloop.replay.live_report import LiveReport
 from tallyloop.replay.recording import Recording, read_recording
+from tallyloop.replay.redaction import redact_recording
+from tallyloop.replay.redactor import redact_patterns
 from tallyloop.replay.report import Difference, DifferenceKind, ReplayReport, Unchecked
 
 __all__ = [
     "Difference",
     "DifferenceKind",
+    "LiveReport",
     "Recording",
     "ReplayReport",
     "Unchecked",
+    "dump_recording",
+    "go_live",
+    "load_recording",
     "read_recording",
+    "redact_patterns",
+    "redact_recording",
+    "replay_file",
+    "replay_file_sync",
     "replay_recording",
+    "save_recording",
 ]

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tallyloop.core import records as r
+from tallyloop.core.messages import File
 from tallyloop.core.usage import CallRow, Totals
 from tallyloop.store import sessions
+from tallyloop.store.file_codec import files_in
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Location, open_store, read_internal
 
@@ -24,10 +26,18 @@ class Recording:
         session: The id of the session.
         journals: Its journal and those of its sub-agents, by their sessions' ids. A sub-agent's id
             is that of the tool call that ran it. A forgotten session's journal is empty.
+        redacted: For each session, the numbers of the entries that `redact_recording` has changed.
     """
 
     session: str
     journals: Mapping[str, tuple[r.Entry, ...]] = field(repr=False)
+    redacted: Mapping[str, frozenset[int]] = field(default_factory=dict, repr=False)
+
+    @property
+    def files(self) -> list[File]:
+        """The images and documents in all the journals, each of them once."""
+        records = (entry.record for journal in self.journals.values() for entry in journal)
+        return list(dict.fromkeys(file for record in records for file in files_in(record)))
 
     @property
     def format(self) -> int:

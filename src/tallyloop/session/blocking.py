@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 def run_sync(run: Callable[[], Coroutine[Any, Any, T]], method: str) -> T:
     """Run the async `method` of a session, and return its result."""
-    _require_no_loop(f"await session.{method}(...)")
+    require_no_loop(f"await session.{method}(...)")
     return asyncio.run(run())
 
 
@@ -47,7 +47,7 @@ def stream_sync(
     stream: Callable[[CancelToken], AsyncGenerator[Event, None]], cancel: CancelToken | None
 ) -> Generator[Event, None, None]:
     """Return the events of `stream`, which starts when they are first read and stops with them."""
-    _require_no_loop("async for event in session.stream(...)")
+    require_no_loop("async for event in session.stream(...)")
     return _read_from_thread(stream, cancel)
 
 
@@ -100,7 +100,8 @@ def _stop_and_wait(stop: CancelToken, thread: threading.Thread) -> None:
         thread.join()
 
 
-def _require_no_loop(instead: str) -> None:
+def require_no_loop(instead: str) -> None:
+    """Raise `StateError`, with what to write `instead`, if an event loop is running."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

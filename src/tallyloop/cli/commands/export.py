@@ -1,4 +1,4 @@
-"""`tallyloop export`: print sessions' histories in OpenAI's or Anthropic's format."""
+"""`tallyloop export`: print sessions' histories in another format, or one as a recording."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tallyloop import AgentState, Message, Store, SystemMessage, open_store
+from tallyloop import AgentState, Document, Message, Store, SystemMessage, open_store
 from tallyloop.cli.flags import db_option, json_option
 from tallyloop.cli.terminal import write_json, write_warning
 
@@ -16,12 +16,20 @@ from tallyloop.cli.terminal import write_json, write_warning
 @click.argument("sessions", metavar="ID...", nargs=-1, required=True)
 @click.option(
     "--format",
-    type=click.Choice(["openai", "anthropic"], case_sensitive=False),
+    type=click.Choice(["openai", "anthropic", "recording"], case_sensitive=False),
     default="openai",
-    help="Default: openai.",
+    help="Default: openai. A recording is a whole session, for `tallyloop replay`.",
 )
 @click.option("--jsonl", is_flag=True, help='Print a line of {"messages": [...]} for each session.')
 @click.option("--no-system-prompt", is_flag=True, help="Leave out the agent's system prompt.")
+@click.option("--output", "-o", metavar="FILE", help="Write a recording to this file.")
+@click.option(
+    "--redact",
+    multiple=True,
+    metavar="PATTERN",
+    help="Remove from a recording what this regular expression matches. May be repeated.",
+)
+@click.option("--no-files", is_flag=True, help="Leave images and documents out of a recording.")
 @db_option
 @json_option
 def export(
@@ -29,6 +37,9 @@ def export(
     format: str,
     jsonl: bool,
     no_system_prompt: bool,
+    output: str | None,
+    redact: tuple[str, ...],
+    no_files: bool,
     db: str | None,
     as_json: bool,
 ) -> None:
@@ -36,7 +47,16 @@ def export(
 
     With a system prompt, Anthropic's format is an object with "system" and "messages". Several
     sessions are printed as with --jsonl. The output is JSON with or without --json.
+
+    With --format recording it prints all that happened in one session and its sub-agents.
     """
+    if format == "recording":
+        if len(sessions) > 1 or no_system_prompt:
+            raise click.UsageError("A recording is of one session, and has its system prompt.")
+        _export_recording(open_store(db), sessions[0], output, redact, files=not no_files)
+        return
+    if output is not None or redact or no_files:
+        raise click.UsageError("--output, --redact and --no-files need --format recording.")
     states = asyncio.run(_read_states(open_store(db), sessions))
     for session_id, state in zip(sessions, states, strict=True):
         if state.prefix.examples:
@@ -48,6 +68,28 @@ def export(
             write_json(request, sys.stdout)
         else:
             write_json(request["messages"], sys.stdout)
+
+
+def _export_recording(
+    store: Store, session_id: str, output: str | None, patterns: tuple[str, ...], *, files: bool
+) -> None:
+    from tallyloop import replay
+
+    redact = replay.redact_patterns(*patterns)
+    recording = asyncio.run(replay.read_recording(store, session_id))
+    if patterns:
+        recording = replay.redact_recording(recording, redact)
+        if not recording.redacted:
+            write_warning("The patterns matched nothing, so nothing was redacted.")
+    if not files:
+        recording = replay.redact_recording(recording, files=False)
+    elif patterns and any(not isinstance(f, Document) or f.is_pdf for f in recording.files):
+        write_warning("Images and PDFs may show what no pattern can see. --no-files omits them.")
+    if output is None or output == "-":
+        sys.stdout.buffer.write(replay.dump_recording(recording).encode())
+        sys.stdout.buffer.flush()
+    else:
+        replay.save_recording(recording, output)
 
 
 async def _read_states(store: Store, session_ids: tuple[str, ...]) -> list[AgentState]:
