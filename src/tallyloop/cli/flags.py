@@ -299,16 +299,14 @@ _AGENT_OPTIONS = (
 def _parse_label_filter(
     _: click.Context, __: click.Parameter, texts: Sequence[str]
 ) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    for text in texts:
-        name, equals, value = text.partition("=")
-        if not equals:
-            raise click.BadParameter(f"{text!r} has no value. Write it as NAME=VALUE.")
-        if labels.setdefault(name, value) != value:
-            raise click.BadParameter(
-                f"{name!r} is given twice, and a session has one value for it."
-            )
-    return labels
+    if not texts:
+        return {}
+    from tallyloop.reports import Selection
+
+    try:
+        return Selection.parse(labels=texts).labels
+    except ConfigError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 session_labels_option = click.option(

@@ -37,7 +37,7 @@ from tallyloop.reports.queries import (
     series,
     total,
 )
-from tallyloop.reports.selection import Selection
+from tallyloop.reports.selection import Selection, format_label
 from tallyloop.reports.sessions import (
     SessionHeading,
     SessionUsage,
@@ -87,6 +87,7 @@ __all__ = [
     "format_cost",
     "format_count",
     "format_decision",
+    "format_label",
     "format_percent",
     "format_short",
     "has_calls",

@@ -60,6 +60,8 @@ _CALL_COLUMNS = (
     "speed",
     "agent",
     "searches",
+    "started_at_local",
+    "time_zone",
 )
 _LINES_PER_PIECE = 500
 
@@ -70,7 +72,9 @@ async def csv_text(
     """Yields a report as CSV with a header, in pieces that can be written out as they come.
 
     There is a line for each call, a line for each group, or else one line for the total. Text that
-    a spreadsheet would take for a formula gets a leading apostrophe.
+    a spreadsheet would take for a formula gets a leading apostrophe. A call's start is given in UTC
+    and in the selection's zone. Wherever there are local times, days or months, the last column
+    names that zone.
 
     Args:
         store: The store to read.
@@ -84,12 +88,16 @@ async def csv_text(
             raised before the first piece.
         StoreError: The store cannot be read.
     """
+    zone = (selection or Selection()).zone
     lines: list[Sequence[object]]
     if calls:
         lines = [_CALL_COLUMNS]
         async for row in queries.calls(store, selection):
             fields = row.as_dict() | {"labels": codec.dumps(row.labels).decode()}
             fields["billed"] = "true" if row.billed else "false"
+            local_start = row.started_at.astimezone(zone)
+            fields["started_at_local"] = local_start.isoformat(timespec="milliseconds")
+            fields["time_zone"] = str(zone)
             lines.append([fields[name] for name in _CALL_COLUMNS])
             if len(lines) == _LINES_PER_PIECE:
                 yield _to_csv(lines)
@@ -100,6 +108,8 @@ async def csv_text(
     if by:
         report = await queries.breakdown(store, by, selection)
         columns = (*report.by, *_SUM_COLUMNS)
+        if "day" in report.by or "month" in report.by:
+            columns += ("time_zone",)
         sums = report.as_dicts()
     else:
         total = await queries.total(store, selection)
@@ -108,6 +118,7 @@ async def csv_text(
     lines = [columns]
     for fields in sums:
         fields |= {f"estimated_{name}": count for name, count in fields["estimated_usage"].items()}
+        fields["time_zone"] = str(zone)
         lines.append([fields[name] for name in columns])
     yield _to_csv(lines)
 

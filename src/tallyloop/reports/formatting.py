@@ -1,6 +1,6 @@
 """Formats figures for people to read, so that a terminal and a web page show them alike."""
 
-from decimal import Decimal
+from decimal import ROUND_HALF_UP, Decimal
 
 from tallyloop.core import codec
 from tallyloop.core.messages import ToolCall
@@ -17,7 +17,8 @@ def format_cost(cost: int | None) -> str:
     """Writes a cost in rounded US dollars, such as "$1,204.50" or "$0.0042".
 
     A dollar or more is shown to the cent. A smaller cost gets three to six decimal places, so that
-    two small costs can be told apart, and a cost above zero is never shown as zero.
+    two small costs can be told apart, and a cost above zero is never shown as zero. A half is
+    rounded up, as on an invoice.
 
     Args:
         cost: A whole number of 1e-10 USD, as every `cost` field is. None, which means that no
@@ -31,7 +32,7 @@ def format_cost(cost: int | None) -> str:
     else:
         places_for_two_digits = 1 - usd.adjusted()
         places = min(max(places_for_two_digits, 3), 6)
-    rounded = usd.quantize(Decimal(f"1e-{places}"), context=EXACT)
+    rounded = usd.quantize(Decimal(f"1e-{places}"), ROUND_HALF_UP, EXACT)
     if usd and not rounded:
         return "<$0.000001"
     return f"${rounded:,f}"
@@ -45,7 +46,7 @@ def format_percent(part: int | None, whole: int | None) -> str:
     """
     if not whole or part is None:
         return "-"
-    rounded = round(100 * part / whole)
+    rounded = (200 * part + whole) // (2 * whole)  # A half is rounded up.
     if part and not rounded:
         return "<1%"
     if rounded == 100 and part < whole:
@@ -57,7 +58,8 @@ def format_short(count: int) -> str:
     """Writes a count in full below 100,000, and from there up to three digits, such as "1.25M"."""
     if count < 100_000:
         return f"{count:,}"
-    rounded = float(f"{count:.3g}")
+    step = 10 ** (len(str(count)) - 3)
+    rounded = (count + step // 2) // step * step
     size, suffix = next((size, suffix) for size, suffix in _SUFFIXES if rounded >= size)
     return f"{rounded / size:g}{suffix}"
 

@@ -8,8 +8,9 @@ from tallyloop.store.store import read_internal
 async def change_marker(store: Store, session: str | None = None) -> str:
     """Returns a short text that changes whenever the store's sessions do.
 
-    Compare it with an earlier one to learn whether a report is out of date. Read it before the
-    report, so that no change between the two is missed. Its form means nothing.
+    It also changes when a process dies while it holds a session. Compare it with an earlier one to
+    learn whether a report is out of date. Read it before the report, so that no change between the
+    two is missed. Its form means nothing.
 
     Args:
         store: The store to read.
@@ -18,14 +19,27 @@ async def change_marker(store: Store, session: str | None = None) -> str:
     Raises:
         StoreError: The store cannot be read.
     """
+    condition = f"id IN ({FAMILY})" if session else "1 = 1"
+    parameters = [session] if session else []
+
+    def count_held(db: Database) -> int:
+        """A process that is killed writes nothing, so each holder is looked for, once."""
+        holders = db.execute(
+            f"SELECT {db.live_holder}, min(id), count(*) FROM sessions s "
+            f"WHERE s.holder IS NOT NULL AND {condition} GROUP BY 1",
+            parameters,
+        ).fetchall()
+        return sum(count for _, one_session, count in holders if store.is_held(db, one_session))
 
     def query(db: Database) -> str:
-        sql = "SELECT count(*), sum(seq), max(updated_at), count(holder) FROM sessions"
-        if session:
-            row = db.execute(f"{sql} WHERE id IN ({FAMILY})", (session,)).fetchone()
-        else:
-            row = db.execute(sql).fetchone()
-        return "-".join(str(figure or 0) for figure in row)
+        figures = db.execute(
+            "SELECT count(*), sum(seq), max(updated_at), count(holder) FROM sessions "
+            f"WHERE {condition}",
+            parameters,
+        ).fetchone()
+        if figures[-1]:
+            figures = (*figures, count_held(db))
+        return "-".join(str(figure or 0) for figure in figures)
 
     return await read_internal(store, query)
 

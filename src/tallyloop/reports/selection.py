@@ -1,5 +1,6 @@
 """Says which calls a report covers."""
 
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime, tzinfo
 from typing import Self
@@ -10,6 +11,8 @@ from tallyloop.core.text import excerpt, require_name
 from tallyloop.reports.times import parse_moment, parse_zone
 
 _MAX_LABELS = 64
+# In a label's name, a backslash escapes "=", and backslashes just before that escape each other.
+_EQUALS = re.compile(r"(?<!\\)(\\*)=")
 
 
 class Selection(Value, frozen=True, kw_only=True):
@@ -86,13 +89,14 @@ class Selection(Value, frozen=True, kw_only=True):
         """Makes a selection from text, as it is typed in a command or a URL.
 
         A time is a day ("2026-03-31", "31 Mar 2026", "today", "yesterday"), a day and a time
-        ("2026-03-31 14:00", with or without an offset), "now", or a time ago ("90m", "7d").
+        ("2026-03-31 14:00", with or without an offset), "now", a time ago ("90m", "7d"), or a
+        month ("2026-03", "this month", "last month").
 
         Args:
             since: The start of the range.
-            until: The end of the range. A day is included, and a time is not.
+            until: The end of the range. A day or a month is included, and a time is not.
             tz: The IANA name of the zone in which times are read. The default is UTC.
-            labels: Each as "NAME=VALUE".
+            labels: Each as "NAME=VALUE". A name that has "=" is written as `format_label` does.
             now: The moment that "today" and "7d" are counted from. The default is the present.
             **exact: Any of `model`, `provider`, `purpose` and `session`.
 
@@ -111,18 +115,37 @@ class Selection(Value, frozen=True, kw_only=True):
         )
 
 
+def format_label(name: str, value: str) -> str:
+    """Writes a label as the "NAME=VALUE" that `Selection.parse` reads.
+
+    Each "=" in the name gets a backslash before it. Backslashes that come just before an "=" of
+    the name, or at its end, are doubled.
+    """
+    escaped = _EQUALS.sub(r"\1\1\\=", f"{name}=").removesuffix("\\=")
+    return f"{escaped}={value}"
+
+
+def _split_label(text: str) -> tuple[str, str]:
+    """Returns the name and the value that `format_label` was given."""
+    name, start = "", 0
+    for match in _EQUALS.finditer(text):
+        backslashes, is_escaped = divmod(len(match[1]), 2)
+        name += text[start : match.start()] + "\\" * backslashes
+        start = match.end()
+        if not is_escaped:
+            return name, text[start:]
+        name += "="
+    raise ConfigError(f"The label {excerpt(text, 40)!r} has no value. Write it as NAME=VALUE.")
+
+
 def _parse_labels(texts: Iterable[str]) -> dict[str, str]:
     labels: dict[str, str] = {}
     for text in texts:
-        name, equals, value = text.partition("=")
-        if not equals:
-            raise ConfigError(
-                f"The label {excerpt(text, 40)!r} has no value. Write it as NAME=VALUE."
-            )
+        name, value = _split_label(text)
         if name in labels and labels[name] != value:
             raise ConfigError(
-                f"The label {excerpt(name, 40)!r} is given twice, and a call has one value "
-                "for it. Give one, or group by the label."
+                f"The label {excerpt(name, 40)!r} is given twice, and it has one value at a time. "
+                "Give one, or group by the label."
             )
         labels[name] = value
     return labels

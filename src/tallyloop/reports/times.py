@@ -5,6 +5,7 @@ that looks right and covers the wrong calls.
 """
 
 import re
+from calendar import monthrange
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from functools import cache
@@ -28,6 +29,8 @@ _DAY_AND_TIME = re.compile(
     r" ?(?P<offset>z|utc|[+-][\d:]+)?"
 )
 _DAY_FORMATS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+_MONTH_FORMATS = ("%Y %m", "%b %Y", "%B %Y")
+_DAY_PAST_A_MONTH = re.compile(r"\b(?:29|30|31)\b")
 
 
 def parse_zone(name: str) -> tzinfo:
@@ -67,11 +70,12 @@ def parse_moment(what: str, text: str, zone: tzinfo, now: datetime, *, end: bool
 
     Args:
         what: What to call the text in an error, such as "The start".
-        text: A day, a day and a time, "now", or a time ago.
+        text: A month, a day, a day and a time, "now", or a time ago.
         zone: The zone of a day, and of a time that has no offset.
         now: The moment that "today" and "24h" are counted from.
         end: Whether the text ends a range. A day with no time then means the start of the next
-            day, so that the range includes it. Otherwise it means that day's own start.
+            day, so that the range includes it. Otherwise it means that day's own start. The same
+            goes for a month.
 
     Raises:
         ConfigError: The text names no moment, or more than one.
@@ -88,7 +92,11 @@ def parse_moment(what: str, text: str, zone: tzinfo, now: datetime, *, end: bool
     today = now.astimezone(zone).date()
     match = _DAY_AND_TIME.fullmatch(typed) if len(typed) <= _MAX_CHARS else None
     if match is None:
-        day = _parse_day(subject, typed, today)
+        day = _parse_month(typed, today)
+        if day is None:
+            day = _parse_day(subject, typed, today)
+        elif end:
+            day = day.replace(day=_days_in_month(day))
         if end:
             day += timedelta(days=1)
         return start_of_day(day, zone)
@@ -105,6 +113,32 @@ def parse_moment(what: str, text: str, zone: tzinfo, now: datetime, *, end: bool
     return moment.astimezone(UTC)
 
 
+def _read_dates(text: str, formats: tuple[str, ...]) -> set[date]:
+    """Returns the day that each of the formats gives, if it matches."""
+    words = re.sub(r"[-/., ]+", " ", text[:_MAX_CHARS])
+    readings = set()
+    for date_format in formats:
+        with suppress(ValueError):
+            readings.add(datetime.strptime(words, date_format).date())
+    return readings
+
+
+def _days_in_month(day: date) -> int:
+    return monthrange(day.year, day.month)[1]
+
+
+def _parse_month(text: str, today: date) -> date | None:
+    """Returns the first day of the month that the text names, or None if it names none."""
+    if text == "this month":
+        return today.replace(day=1)
+    if text == "last month":
+        return (today.replace(day=1) - timedelta(days=1)).replace(day=1)
+    for day in _read_dates(text, _MONTH_FORMATS):
+        if EPOCH.year <= day.year <= _LAST_YEAR:
+            return day
+    return None
+
+
 def _parse_day(subject: str, text: str, today: date) -> date:
     """Tries every format, and requires that all those that match give the same day."""
     if text == "today":
@@ -112,13 +146,9 @@ def _parse_day(subject: str, text: str, today: date) -> date:
     if text == "yesterday":
         return today - timedelta(days=1)
 
-    readings = set()
+    readings = _read_dates(text, _DAY_FORMATS)
     with suppress(ValueError):
         readings.add(date.fromisoformat(text))
-    words = re.sub(r"[-/., ]+", " ", text[:_MAX_CHARS])
-    for day_format in _DAY_FORMATS:
-        with suppress(ValueError):
-            readings.add(datetime.strptime(words, day_format).date())
     if len(readings) > 1:
         first, second = sorted(readings)
         raise ConfigError(
@@ -126,6 +156,11 @@ def _parse_day(subject: str, text: str, today: date) -> date:
             f"{second:%B}. Write {first} or {second}."
         )
     if not readings:
+        # Every month has a 28th, so the text may name a month that is too short for its day.
+        for month in _read_dates(_DAY_PAST_A_MONTH.sub("28", text[:_MAX_CHARS]), _DAY_FORMATS):
+            raise ConfigError(
+                f"{subject} is not a date: {month:%B %Y} has {_days_in_month(month)} days."
+            )
         raise ConfigError(
             f"{subject} is not a date. Write it as 2026-03-31 or 2026-03-31 14:00, "
             "or as a time ago, such as 24h or 7d."

@@ -9,8 +9,11 @@ from aiohttp.typedefs import Handler
 
 from tallyloop import ConfigError, Store, TallyloopError, UnknownSession, reports
 from tallyloop.frontend import require_name
-from tallyloop.web.filters import RANGES, Filters
+from tallyloop.web.filters import RANGES, Filters, given_parameters
+from tallyloop.web.menus import MENUS, all_values, build_menus
 from tallyloop.web.rendering import error_page, render_page
+
+_CHOICES_PER_PAGE = 200
 
 
 class Site:
@@ -27,8 +30,8 @@ class Site:
         self._zone_names = sorted(available_timezones())
 
     def routes(self) -> list[web.RouteDef]:
-        """Returns the route that every live page polls."""
-        return [web.get("/pulse", self.pulse)]
+        """Returns the routes that the live pages and the filter bar rely on."""
+        return [web.get("/pulse", self.pulse), web.get("/choices", self.choices)]
 
     @web.middleware
     async def explain_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -41,7 +44,17 @@ class Site:
         except UnknownSession as error:
             return error_page(404, "There is no such session", str(error))
         except ConfigError as error:
-            return error_page(400, "That filter cannot be used", str(error))
+            if request.method == "POST":
+                return error_page(400, "That cannot be done", str(error))
+            return render_page(
+                "bad_filter",
+                400,
+                cause=str(error),
+                path=request.path,
+                typed=given_parameters(request),
+                ranges=RANGES,
+                zones=self._zone_names,
+            )
         except TallyloopError as error:
             return error_page(503, "The store cannot be read", str(error))
 
@@ -51,6 +64,24 @@ class Site:
         if session:
             require_name("A session id", session)
         return web.Response(text=await reports.change_marker(self.store, session))
+
+    async def choices(self, request: web.Request) -> web.Response:
+        """Shows one page of all the values in the range, for a menu that cannot list them all."""
+        filters = Filters(request, self.tz, ("menu", "find", "page"))
+        menu = filters.choice("menu", MENUS, "label")
+        end = filters.page * _CHOICES_PER_PAGE
+        choices = await reports.filter_choices(self.store, filters.selection, most_calls=None)
+        wanted = filters["find"].strip().casefold()
+        found = [value for value in all_values(choices, menu) if wanted in value.casefold()]
+        return render_page(
+            "choices",
+            filters=filters,
+            menu=menu,
+            menus=MENUS,
+            count=len(found),
+            values=found[end - _CHOICES_PER_PAGE : end],
+            more=len(found) > end,
+        )
 
     async def begin_live_page(
         self,
@@ -79,5 +110,10 @@ class Site:
             return render_page("welcome", **values)
         choices = await reports.filter_choices(self.store, filters.selection)
         return render_page(
-            template, choices=choices, ranges=RANGES, zones=self._zone_names, **values
+            template,
+            choices=choices,
+            menus=build_menus(choices),
+            ranges=RANGES,
+            zones=self._zone_names,
+            **values,
         )

@@ -43,11 +43,11 @@ def _render_markdown(text: str) -> Markup:
 def link(path: str, *pairs: tuple[str, str], **query: object) -> str:
     """Returns a URL whose query is `pairs` and then `query`.
 
-    In `query`, a tuple gives its parameter several values, and None or "" leaves it out.
+    In `query`, a tuple or a list gives its parameter several values. None or "" leaves it out.
     """
     parameters = list(pairs)
     for name, given in query.items():
-        values = given if isinstance(given, tuple) else (given,)
+        values = given if isinstance(given, tuple | list) else (given,)
         parameters += [(name, str(value)) for value in values if value not in (None, "")]
     return str(URL(path).with_query(parameters))
 

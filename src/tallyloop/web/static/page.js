@@ -1,25 +1,29 @@
 // Adds live updates, charts and a few conveniences. Apart from the charts, every page is complete
 // without this script.
 
-const POLL_MS = 2000;
-// A range such as "the last hour" moves even if the store does not change, so a page that is older
-// than this is refreshed anyway.
-const STALE_MS = 60_000;
-const main = document.querySelector("main");
+import { drawCharts, follow, hasUnsentEdits, showFilters } from "./live.js";
+import { keepPlace } from "./place.js";
 
-async function drawCharts() {
-  if (document.querySelector(".chart")) await (await import("./charts.js")).drawAll();
-}
-
-// Filters apply as they change. Empty fields stay out of the URL.
+// Filters apply as they change. That is done in place, because an arrow key changes a closed menu,
+// and loading a page would take the focus from it.
 document.addEventListener("change", ({ target }) => {
-  if (target.matches("#filters select")) target.form.requestSubmit();
+  if (!target.matches("#filters select")) return;
+  // An update in place would overwrite what is typed, whereas Back can return to it.
+  if (hasUnsentEdits()) target.form.requestSubmit();
+  else showFilters(target.form);
 });
-document.addEventListener("formdata", ({ formData }) => {
-  for (const name of new Set(formData.keys())) {
-    const values = formData.getAll(name).filter(Boolean);
-    formData.delete(name);
-    values.forEach((value) => formData.append(name, value));
+// Empty fields stay out of the URL.
+document.addEventListener("formdata", ({ target, formData }) => {
+  if (target.method !== "get") return;
+  const filled = [...formData].filter(([, value]) => value);
+  for (const name of new Set(formData.keys())) formData.delete(name);
+  for (const [name, value] of filled) formData.append(name, value);
+});
+// A page that Back brings from the browser's cache has its fields as the reader left them.
+addEventListener("pageshow", ({ persisted }) => {
+  if (!persisted) return;
+  for (const form of document.querySelectorAll("form[autocomplete=off]")) {
+    if (form.method === "get") form.reset();
   }
 });
 
@@ -53,94 +57,6 @@ if (back && history.length > 1) {
   back.addEventListener("click", () => history.back());
 }
 
-// Put a fresh copy of a region in its place, keeping what the reader has opened, scrolled or focused.
-function swap(region, fresh) {
-  const twin = (element) => element.id && fresh.querySelector(`#${CSS.escape(element.id)}`);
-  const focused = region.contains(document.activeElement) && document.activeElement;
-  const scrollers = (root) => [...root.querySelectorAll("pre, .scroll")];
-  const scrolled = scrollers(region).map((box) => [box.scrollLeft, box.scrollTop]);
-  for (const details of region.querySelectorAll("details")) twin(details)?.toggleAttribute("open", details.open);
-  for (const chart of region.querySelectorAll(".chart")) {
-    const successor = twin(chart);
-    if (!successor) window.Plotly?.purge(chart);
-    else {
-      chart.dataset.chart = successor.dataset.chart;
-      successor.replaceWith(chart);
-    }
-  }
-  const tip = region.querySelector(".tip");
-  if (tip) fresh.querySelector(".tip")?.setAttribute("class", tip.className);
-  region.replaceWith(fresh);
-  scrollers(fresh).forEach((box, place) => {
-    const [left, top] = scrolled[place] ?? [0, 0];
-    if (left || top) box.scrollTo(left, top);
-  });
-  if (focused) {
-    const same = (link) => link.href === focused.href;
-    const successor = twin(focused) || twin(focused.parentElement)?.querySelector("summary");
-    (successor || [...fresh.querySelectorAll("a")].find(same))?.focus({ preventScroll: true });
-  }
-}
-
-async function fetchText(url) {
-  const response = await fetch(url);
-  if (!response.ok) throw new Error(`${url}: ${response.status}`);
-  return response.text();
-}
-
-// Poll the server's change marker, and refresh the `data-live` regions whenever it changes.
-function follow(button) {
-  const served = new Map([...main.querySelectorAll("[data-live]")].map((r) => [r.id, r.innerHTML]));
-  let pulse = main.dataset.pulse;
-  let refreshed = Date.now();
-  let paused = false;
-
-  function show(state) {
-    button.dataset.state = paused ? "Paused" : state;
-    button.textContent = button.dataset.state;
-  }
-
-  async function refresh() {
-    const page = new DOMParser().parseFromString(await fetchText(location.href), "text/html");
-    for (const fresh of page.querySelectorAll("[data-live]")) {
-      if (!served.has(fresh.id)) return location.reload(); // The store has got its first call.
-      if (served.get(fresh.id) === fresh.innerHTML) continue;
-      served.set(fresh.id, fresh.innerHTML);
-      swap(document.getElementById(fresh.id), fresh);
-    }
-    const menus = page.getElementById("filters");
-    if (menus && !main.querySelector("#filters:focus-within, #filters:hover")) {
-      document.getElementById("filters").replaceWith(menus);
-    }
-    pulse = page.querySelector("main").dataset.pulse;
-    refreshed = Date.now();
-    document.dispatchEvent(new Event("updated"));
-    await drawCharts();
-  }
-
-  async function poll() {
-    const began = performance.now();
-    if (!paused && !document.hidden && getSelection().isCollapsed) {
-      try {
-        const changed = (await fetchText(main.dataset.pulseUrl)) !== pulse;
-        if (changed || Date.now() - refreshed > STALE_MS) await refresh();
-        show("Live");
-      } catch {
-        show("Offline");
-      }
-    }
-    // A slow page is fetched less often, so that watching takes little from the agents.
-    setTimeout(poll, Math.max(POLL_MS, 5 * (performance.now() - began)));
-  }
-
-  button.hidden = false;
-  button.addEventListener("click", () => {
-    paused = !paused;
-    show("Live");
-  });
-  show("Live");
-  setTimeout(poll, POLL_MS);
-}
-
-if (main.dataset.pulse) follow(document.getElementById("live"));
+if (document.querySelector("main").dataset.pulse) follow();
 drawCharts();
+keepPlace();

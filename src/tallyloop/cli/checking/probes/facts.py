@@ -1,5 +1,7 @@
 """The probes that make no call, and see whether the window and the price are known."""
 
+from decimal import ROUND_HALF_UP, localcontext
+
 from tallyloop import Usage
 from tallyloop.cli.checking.findings import Status
 from tallyloop.cli.checking.result import Result
@@ -32,7 +34,8 @@ async def price(subject: Subject) -> Result:
         if row.cost is not None:
             return Result(Status.PASS, f"The first reply cost ${usd_text(row.cost)}.")
     elif (cost := subject.model.cost(Usage(output_tokens=_MILLION))) is not None:
-        return Result(Status.PASS, f"A million output tokens cost ${cost:,.2f}.")
+        with localcontext(rounding=ROUND_HALF_UP):
+            return Result(Status.PASS, f"A million output tokens cost ${cost:,.2f}.")
     if subject.endpoint.url is None:
         return Result(Status.SKIPPED, "The model runs on this machine.")
     if subject.greeting is None:
