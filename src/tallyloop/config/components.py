@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tallyloop.config import checks, preflight
 from tallyloop.config.agent_config import AgentConfig
@@ -14,8 +15,13 @@ from tallyloop.core.hooks import methods_of
 from tallyloop.core.messages import PromptPrefix, ToolCall, ToolSpec
 from tallyloop.core.output import ANSWER_TOOL, OutputParser
 from tallyloop.core.protocols import ContextGuard, GenerativeModel, ToolExecutor
+from tallyloop.core.request import Memo
 from tallyloop.core.state import AgentState, Run
 from tallyloop.tools.results import result_of as result_of  # The loop needs it for hooks.
+
+if TYPE_CHECKING:
+    from tallyloop.context.tool_catalogue import Catalogue
+    from tallyloop.context.tool_search import ToolSearch
 
 
 class Components:
@@ -36,6 +42,12 @@ class Components:
         self.policy: ContextGuard | None = None
         if config.context_policy:
             self.policy = with_defaults(config.context_policy, ContextGuard)
+        self._memo = Memo()
+        self._tool_search: ToolSearch | None = None
+        if self.policy and self.policy.tool_search:
+            from tallyloop.context import tool_search  # Most agents offer all their tools.
+
+            self._tool_search = tool_search.ToolSearch()
         self.sinks: tuple[Callable[[Event], object], ...] = ()  # There is at most one.
         if config.sink is not None:
             self.sinks = (checks.emit_function(config.sink),)
@@ -66,10 +78,36 @@ class Components:
         configured = self.config.max_truncated_resumes
         return model.max_truncated_resumes if configured is None else configured
 
+    def executor_specs(self) -> dict[str, ToolSpec]:
+        """Return the executor's tools by name. The same dict serves until they change."""
+        specs = tuple(self.executor.specs)
+        return self._memo.value("specs", specs, lambda: {spec.name: spec for spec in specs})
+
+    def catalogue(self) -> "Catalogue | None":
+        """Return the tools as the model searches them, or `None` if it is offered them all."""
+        if self._tool_search is None or self.policy is None:
+            return None
+        always_offered = set(self.policy.always_offered)
+        if self.models:  # A user's tool that takes the place of one of the policy's is as visible.
+            always_offered.update(spec.name for spec in self.policy.tools_for(self.model))
+        return self._tool_search.catalogue(self.advertiser.specs, always_offered)
+
+    def tools_to_offer(self, state: AgentState) -> tuple[ToolSpec, ...]:
+        """Return the tools for the next request, before any `enabled` function has its say."""
+        catalogue = self.catalogue()
+        if catalogue is None or self._tool_search is None:
+            return tuple(self.advertiser.specs)
+        handles_many = not self.models or self.model.handles_many_tools
+        found = self._tool_search.found(catalogue, state, handles_many=handles_many)
+        return (*catalogue.standing, *found)
+
     def prefix(self, system: str, offered: tuple[ToolSpec, ...], state: AgentState) -> PromptPrefix:
         """Return all that the model reads before the history, given what functions decide."""
         tools = (*offered, *self._policy_tools(offered, state))
         tools += self.answer_tools(state.run)
+        if catalogue := self.catalogue():
+            # Found tools go last, so that a search only adds to the end of the list.
+            tools = tuple(sorted(tools, key=lambda spec: spec.name in catalogue.searchable))
         hosted_tools = tuple(self.advertiser.hosted_tools)
         if state.restriction is not None:  # The provider would run them without asking.
             allowed = state.restriction.allowed
@@ -82,7 +120,8 @@ class Components:
         system = last.system if callable(self.config.system) else self.config.system or ""
         decided = {spec.name: spec for spec in last.tools}
         specs = (
-            decided.get(each.name) if each.conditional else each for each in self.advertiser.specs
+            decided.get(each.name) if each.conditional else each
+            for each in self.tools_to_offer(state)
         )
         return self.prefix(system, tuple(spec for spec in specs if spec), state)
 
@@ -90,12 +129,14 @@ class Components:
         """Return the tool that takes the run's typed answer, if it has one."""
         if run.output_mode != "tool" or run.output is None:
             return ()
-        if any(spec.name == ANSWER_TOOL for spec in self.executor.specs):
+        if ANSWER_TOOL in self.executor_specs():
             raise ConfigError(f"The output mode 'tool' needs the name {ANSWER_TOOL}. Rename yours.")
         return (answer_tool.spec_for(run.output, self.config.answer_retries),)
 
     def policy_tools(self, state: AgentState) -> list[ToolSpec]:
         """Return the tools that the context policy offers, and runs itself."""
+        if catalogue := self.catalogue():
+            return [catalogue.search_tool, *self._policy_tools(catalogue.standing, state)]
         return self._policy_tools(tuple(self.advertiser.specs), state)
 
     def problem_with_edit(
@@ -114,7 +155,7 @@ class Components:
         schema = next((spec.parameters for spec in offered if spec.name == call.name), {})
         if problems := problems_with(call.arguments or {}, schema, mask=str):
             return problems
-        is_at_hand = is_own and any(spec.name == call.name for spec in self.executor.specs)
+        is_at_hand = is_own and call.name in self.executor_specs()
         refusal = self.executor.refusal(call) if is_at_hand else None
         return refusal.text if refusal else ""
 

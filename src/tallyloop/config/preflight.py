@@ -146,7 +146,12 @@ def require_tools(executor: MinimalExecutor, state: AgentState, *, deciding: boo
     offered = {spec.name for spec in state.prefix.tools if spec != RECALL_TOOL}
     available = {spec.name for spec in executor.specs}
     available.add(ANSWER_TOOL)
-    if missing := ", ".join(sorted((called & offered) - available)):
+    lacking = (called & offered) - available
+    if lacking:
+        from tallyloop.context.tool_catalogue import is_search_tool  # Few runs come this far.
+
+        lacking -= {spec.name for spec in state.prefix.tools if is_search_tool(spec)}
+    if missing := ", ".join(sorted(lacking)):
         raise PreflightError(
             f"The run is waiting to run {missing}, which it was not given.",
             "Resume it with the tools that it ran with.",

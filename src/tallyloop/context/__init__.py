@@ -12,6 +12,9 @@ it works through these steps:
 `tokens.py` estimates the size of a text, and `margins.py` allows for that estimate's error.
 `recall.py` is the tool with which a model reads what was cut from a result.
 
+Tool search starts at `tool_search.py`, which chooses the tools of a request. `tool_catalogue.py`
+has the search tool, `tool_index.py` ranks for it, and `tool_words.py` splits text into words.
+
 The history is never changed. Each cut and compaction is a record in the journal, and what the model
 sees is derived from those records. So a message has two numbers here: its `index` in the history,
 and its `position` among the messages of the request.

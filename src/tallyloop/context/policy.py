@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import cast
 
 from tallyloop.context import recall as recall_tool
@@ -61,6 +61,10 @@ class ContextPolicy(ContextGuard):
         keep_results: How many of the newest tool results always stay. Older ones give way to a
             one-line stub that `read_result` can open. That happens in steps, whenever it is worth
             the prompt cache that it breaks. The default, `None`, keeps them all.
+        tool_search: Whether an agent with more than ten tools gives its model `search_tools` and
+            the few that it has found, in place of them all.
+        always_offered: The names of the tools that need no search. Handoffs and final tools never
+            do. A name that an agent has no tool for is passed over.
 
     Raises:
         ConfigError: An argument, or one of the two environment variables, is invalid.
@@ -80,6 +84,8 @@ class ContextPolicy(ContextGuard):
         recall: bool | None = None,
         tokenizer: Callable[[str], int] | None = None,
         keep_results: int | None = None,
+        tool_search: bool = False,
+        always_offered: Collection[str] = (),
     ) -> None:
         self.tool_result_max_tokens = _token_setting(
             "tool_result_max_tokens", tool_result_max_tokens, 20_000
@@ -90,6 +96,9 @@ class ContextPolicy(ContextGuard):
         if keep_results is not None:
             require_count("keep_results", keep_results, least=0)
         self.keep_results = keep_results
+        _check_tool_search(tool_search, always_offered)
+        self.tool_search = tool_search
+        self.always_offered = tuple(always_offered)
         if summary_model is not None:
             _check_summary_model(summary_model)
         if tokenizer is not None and not (callable(tokenizer) and type(tokenizer("a")) is int):
@@ -384,6 +393,17 @@ def _check_summary_model(model: object) -> None:
         require_members(model, GenerativeModel)
     except ConfigError:
         raise ConfigError("summary_model must be a model. Make one with open_model.") from None
+
+
+def _check_tool_search(tool_search: object, always_offered: object) -> None:
+    if not isinstance(tool_search, bool):
+        raise ConfigError("tool_search must be True or False.")
+    if (
+        isinstance(always_offered, str)
+        or not isinstance(always_offered, Collection)
+        or not all(isinstance(name, str) for name in always_offered)
+    ):
+        raise ConfigError("always_offered must be a list of tools' names, such as ['get_user'].")
 
 
 def _token_setting(name: str, given: int | None, default: int) -> int:

@@ -284,7 +284,14 @@ class ContextGuard(Protocol):
     """A context policy, such as `ContextPolicy`. To write your own, supply `admit`.
 
     A policy changes a request only by recording cuts, so a restart sends the same request again.
+
+    Attributes:
+        tool_search: Whether a model that has many tools must search for those that it needs.
+        always_offered: The names of the tools that it then gets without a search.
     """
+
+    tool_search: bool = False
+    always_offered: Sequence[str] = ()
 
     @abstractmethod
     async def admit(self, gate: RequestGate) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from tallyloop.loop.batch_plan import BatchPlan
 from tallyloop.loop.children import ToolUnfinished
 from tallyloop.loop.cleanup import WRITE_WAIT_SECONDS, wait_despite_cancellation
 from tallyloop.loop.mailbox import Mailbox
+from tallyloop.loop.prefix import as_offered
 from tallyloop.loop.run_context import CallContext, ParentCalls
 from tallyloop.loop.runtime import Runtime
 from tallyloop.loop.tool_run import ToolRun
@@ -145,10 +147,13 @@ class _Wave:
 
     async def _run(self, run: ToolRun, context: ToolContext) -> None:
         """Run one call, and post what came of it however it ends."""
-        components, call = self._components, run.call
+        components, call, catalogue = self._components, run.call, self._plan.catalogue
         try:
             if call.name not in self._plan.built_in:
                 await run.perform(components.executor, components.hooks, context)
+            elif catalogue and call.name == catalogue.search_tool.name:
+                search = catalogue.executor(partial(as_offered, components.advertiser))
+                await run.perform(search, NO_HOOKS, context)
             elif components.policy and call.name != ANSWER_TOOL:
                 policy_tools = _PolicyTools(components.policy, self._journal.state)
                 await run.perform(policy_tools, NO_HOOKS, context)

@@ -34,22 +34,24 @@ class BatchPlan:
     """The next moves for the open calls of the latest reply. None of them is running.
 
     Attributes:
-        built_in: The names of the tools that are not the executor's, and that no hook sees. They
+        built_in: The tools that are not the executor's, and that no hook sees, by name. They
             are the context policy's, and the one for a typed answer.
+        catalogue: The tools that the model searches, if it is not offered them all.
     """
 
     def __init__(self, runtime: Runtime, cancel: CancelToken) -> None:
         components = runtime.components
         state = runtime.journal.state
         built_in = [*components.policy_tools(state), *components.answer_tools(state.run)]
-        self.built_in = {spec.name for spec in built_in}
+        self.built_in = {spec.name: spec for spec in built_in}
+        self.catalogue = components.catalogue()
         self._runtime = runtime
         self._cancel = cancel
         self._state = state
         self._effect_number = self._state.effect.number
         self._executor = components.executor
         self._before_tool = components.hooks.before_tool
-        self._specs = {spec.name: spec for spec in (*self._executor.specs, *built_in)}
+        self._specs = components.executor_specs()
         self._restriction = runtime.restriction()
 
     async def intent(self) -> list[r.Record]:
@@ -114,6 +116,9 @@ class BatchPlan:
                 return [decide.settlement(state, result, pause_if_unknown=pause)]
             return [] if is_queued else [start]
 
+        if self.catalogue and not (slot.checked or self._was_offered(call.name)):
+            return [decide.settled(state, self.catalogue.refusal(call))]
+
         # Approvals are asked for at once, so that a person sees all the calls of a reply together.
         may_need_approval = spec.approval and not slot.approved
         if is_queued and not may_need_approval:
@@ -149,8 +154,7 @@ class BatchPlan:
             return []
         # A call that a person has approved is to run, even if their edit has made it match.
         position = None if slot.approved else restriction.position_of(call)
-        is_offered = any(offered.name == call.name for offered in state.prefix.tools)
-        if position is None or not is_offered:
+        if position is None or not self._was_offered(call.name):
             if call.name in restriction.allowed:
                 return []
             result = decide.not_run(call, "its tool is not allowed to run in this session")
@@ -201,7 +205,7 @@ class BatchPlan:
 
     def spec_of(self, call: ToolCall) -> ToolSpec:
         """Return the spec by which a call is treated."""
-        if spec := self._specs.get(call.name):
+        if spec := self.built_in.get(call.name) or self._specs.get(call.name):
             return spec
         # An executor may run a tool that it does not list. That tool still needs its approval.
         for advertised in self._state.prefix.tools:
@@ -215,9 +219,12 @@ class BatchPlan:
     def _executor_lists(self, call: ToolCall) -> bool:
         return call.name in self._specs and call.name not in self.built_in
 
+    def _was_offered(self, name: str) -> bool:
+        return any(offered.name == name for offered in self._state.prefix.tools)
+
     async def _is_available(self, slot: Slot, spec: ToolSpec) -> bool:
         """A conditional tool must have been on offer, and must still be enabled."""
-        if not any(offered.name == spec.name for offered in self._state.prefix.tools):
+        if not self._was_offered(spec.name):
             return False
         with self._cancel.interrupting():
             try:

@@ -20,7 +20,8 @@ async def current_prefix(runtime: Runtime, cancel: CancelToken) -> PromptPrefix:
         Exception: Whatever the `system` function raised.
     """
     components, system = runtime.components, runtime.config.system
-    specs, state = tuple(components.advertiser.specs), runtime.journal.state
+    state = runtime.journal.state
+    specs = components.tools_to_offer(state)
     if not callable(system) and not any(spec.conditional for spec in specs):
         return components.prefix(system or "", specs, state)
 
@@ -29,13 +30,16 @@ async def current_prefix(runtime: Runtime, cancel: CancelToken) -> PromptPrefix:
         text = system(context) if callable(system) else system
         if isawaitable(text):
             text = await text
-        offered = [await _offered(components.advertiser, spec, context) for spec in specs]
+        offered = [await as_offered(components.advertiser, spec, context) for spec in specs]
     if not isinstance(text, str | None):
         raise ConfigError(f"The system function must return text, not a {type(text).__name__}.")
     return components.prefix(str.__str__(text or ""), tuple(filter(None, offered)), state)
 
 
-async def _offered(executor: ToolExecutor, spec: ToolSpec, context: RunContext) -> ToolSpec | None:
+async def as_offered(
+    executor: ToolExecutor, spec: ToolSpec, context: RunContext
+) -> ToolSpec | None:
+    """Return a tool as the model is to see it just now, or `None` if it is not enabled."""
     if not spec.conditional:
         return spec
     try:

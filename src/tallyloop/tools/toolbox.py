@@ -165,7 +165,11 @@ class Toolbox(ToolExecutor):
         self._hosted_tools = _hosted_among(given)
         self._members = [_member(each) for each in given if not isinstance(each, HostedTool)]
         # Another executor may change its tools at any time, as an MCP server does.
-        self._only_functions = all(isinstance(member, _Function) for member in self._members)
+        self._changing = {
+            at: member for at, member in enumerate(self._members) if type(member) is not _Function
+        }
+        self._only_functions = not self._changing
+        self._last_listed: dict[int, tuple[ToolSpec, ...]] | None = None
         self._entered: list[AsyncExitStack] = []
         # For each name, the position of the member whose tool it is.
         self._holders = _fixed_names(self._members, self._hosted_tools)
@@ -173,8 +177,15 @@ class Toolbox(ToolExecutor):
         self._index_tools()
 
     def _index_tools(self) -> None:
+        """Work out whose tool each name is, unless no executor's list has changed since."""
+        now_listed = {at: tuple(member.specs) for at, member in self._changing.items()}
+        if now_listed == self._last_listed:
+            return
         executors = [with_defaults(member, ToolExecutor) for member in self._members]
-        listed = [(at, spec) for at, executor in enumerate(executors) for spec in executor.specs]
+        listed: list[tuple[int, ToolSpec]] = []
+        for at, executor in enumerate(executors):
+            own = now_listed[at] if at in self._changing else executor.specs
+            listed += ((at, spec) for spec in own)
         # A name stays with the member that has it, so that no server can take over another's tool.
         holders = {spec.name: at for at, spec in listed if self._holders.get(spec.name) == at}
         holders |= {hosted.name: _PROVIDER for hosted in self._hosted_tools}
@@ -192,6 +203,7 @@ class Toolbox(ToolExecutor):
                     self._members[at],
                 )
         self._holders, self._owners, self._specs = holders, owners, tuple(specs)
+        self._last_listed = now_listed
 
     @property
     def specs(self) -> Sequence[ToolSpec]:

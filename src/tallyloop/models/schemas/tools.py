@@ -130,7 +130,8 @@ def _first(
     left_out = [tool.name for tool in ranked[most:]]
     warn(
         "The model takes at most %d tools, so these are left out: %s. Offer fewer, as with an "
-        "MCPServer's include=, or raise max_tools in the model's profile.",
+        "MCPServer's include= or ContextPolicy(tool_search=True), or raise max_tools in the "
+        "model's profile.",
         most,
         ", ".join(excerpt(name, 80) for name in left_out),
     )
