@@ -49,6 +49,8 @@ from tallyloop.reports.sessions import (
 from tallyloop.reports.shares import Cause, Share
 from tallyloop.reports.steps import Mark, Step
 from tallyloop.reports.tally import Tally
+from tallyloop.reports.timeline import Timeline
+from tallyloop.reports.timeline_items import CallItem, EventItem, MessageItem, TimelineItem
 from tallyloop.reports.times import parse_time
 from tallyloop.reports.tool_report import ToolReport, ToolShare, by_tool
 
@@ -56,11 +58,14 @@ __all__ = [
     "DIMENSIONS",
     "Annotations",
     "Breakdown",
+    "CallItem",
     "Cause",
+    "EventItem",
     "Explanation",
     "FilterChoices",
     "Group",
     "Mark",
+    "MessageItem",
     "Milestone",
     "Period",
     "Ranking",
@@ -73,6 +78,8 @@ __all__ = [
     "Share",
     "Step",
     "Tally",
+    "Timeline",
+    "TimelineItem",
     "ToolReport",
     "ToolShare",
     "annotations_of",

@@ -125,11 +125,12 @@ class Allocator:
         part.tokens += tokens
         part.cost += cost
 
-    def finish(self, indexes: Mapping[Hashable, int]) -> list[Share]:
+    def finish(self, indexes: Mapping[Hashable, int], anchors: Mapping[Hashable, str]) -> list[Share]:
         """Returns the shares, in whole numbers that add up exactly to the calls' input and cost.
 
         Args:
             indexes: The place in the history of each part that has one, by the part's key.
+            anchors: Likewise, the anchor of each part that has an item in the timeline.
         """
         self.truncate(0)
         used = {key: part for key, part in self._parts.items() if part.calls}
@@ -139,6 +140,7 @@ class Allocator:
             replace(
                 part.share,
                 index=indexes.get(key),
+                anchor=anchors.get(key, ""),
                 calls=part.calls,
                 input_tokens=input_tokens,
                 cost=cost if part.priced_calls else None,

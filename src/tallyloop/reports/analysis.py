@@ -12,6 +12,7 @@ from tallyloop.reports.annotations import AnnotationCollector, Annotations
 from tallyloop.reports.request_parts import RequestParts, find_tool_call
 from tallyloop.reports.shares import Cause, Share
 from tallyloop.reports.steps import Mark, Step
+from tallyloop.reports.timeline import Timeline, TimelineBuilder
 
 
 class SessionAnalysis:
@@ -36,6 +37,7 @@ class SessionAnalysis:
         cuts: The last cut that was made to each message, by the message's index in the history.
         compactions: Each compaction, by the index of the first message that it left in place.
         annotations: Its handoffs, decisions and changed arguments.
+        timeline: Everything that happened in it, in order, even what has since been rewound.
     """
 
     def __init__(self, session: str, entries: Sequence[Entry], rows: Sequence[CallRow]) -> None:
@@ -58,10 +60,11 @@ class SessionAnalysis:
         erased = [row for row in rows if row.id not in opened_at]
 
         self.steps: list[Step] = list(self._charge_erased(erased))
-        collector = AnnotationCollector()
+        collector, builder = AnnotationCollector(), TimelineBuilder()
         for entry in entries:
             before, self.state = self.state, fold((entry,), self.state)
             collector.note(entry, before, self.state)
+            builder.note(entry, before, self.state)
             self._note_context_change(entry.record)
             if entry.seq in rows_by_seq:
                 self.steps.append(self._charge(rows_by_seq[entry.seq]))
@@ -69,11 +72,12 @@ class SessionAnalysis:
         indexes: dict[Hashable, int] = {
             id(message): index for index, message in enumerate(self.state.history)
         }
-        self.shares: list[Share] = self._allocator.finish(indexes)
+        self.shares: list[Share] = self._allocator.finish(indexes, builder.anchors)
         self.cuts: dict[int, Cut] = {
             indexes[key]: cut for key, cut in self._request.cuts.items() if key in indexes
         }
         self.annotations: Annotations = collector.finish()
+        self.timeline: Timeline = builder.timeline
         self.avoided: int = round(self._avoided)
 
     def tool_call_for(self, index: int) -> ToolCall:

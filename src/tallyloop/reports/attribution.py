@@ -15,7 +15,7 @@ from tallyloop.store import Store
 
 
 class Remainder(Value, frozen=True):
-    """The sum of the shares that were too small to be listed in a `Ranking`.
+    """The sum of the shares that are not listed in a `Ranking`.
 
     Attributes:
         count: How many shares there are. It is zero if every share was listed.
@@ -71,10 +71,15 @@ class Explanation(Value, frozen=True):
         """The input that had been sent before, which includes cached input."""
         return sum(step.resent + step.cached for step in self.steps)
 
-    def ranking(self, top: int) -> Ranking:
-        """Returns the `top` shares with the most input, and the sums of all the others."""
+    def ranking(self, top: int, skip: int = 0) -> Ranking:
+        """Returns the `top` shares with the most input, and the sums of all the others.
+
+        Args:
+            top: How many shares to list.
+            skip: How many of the largest to pass over first. They count among the others.
+        """
         inputs = [share for share in self.shares if share.cause is not Cause.OUTPUT]
-        unlisted = inputs[top:]
+        unlisted = inputs[:skip] + inputs[skip + top :]
         rest = Remainder(
             count=len(unlisted),
             input_tokens=sum(share.input_tokens for share in unlisted),
@@ -86,7 +91,7 @@ class Explanation(Value, frozen=True):
         if output_cost is not None:
             calls = sum(share.calls for share in outputs)
             output = replace(outputs[0], calls=calls, cost=output_cost)
-        return Ranking(tuple(inputs[:top]), rest, output)
+        return Ranking(tuple(inputs[skip : skip + top]), rest, output)
 
     def as_dict(self) -> dict[str, Any]:
         """Returns the sums and every share, as `tallyloop explain ID --json` prints them."""

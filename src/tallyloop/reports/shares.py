@@ -50,6 +50,7 @@ class Share(Value, frozen=True, kw_only=True):
             the start of those arguments.
         index: Its place in the session's history. This is None for anything that is not a message
             of the history, and for a message that has since been rewound.
+        anchor: The anchor of its item in the session's `Timeline`, or "" if it has none.
         calls: How many calls carried it.
         input_tokens: Its part of those calls' input.
         cost: Its part of their cost in 1e-10 USD, or None if none of them has a known price.
@@ -60,6 +61,7 @@ class Share(Value, frozen=True, kw_only=True):
     tool: str = ""
     excerpt: str = ""
     index: int | None = None
+    anchor: str = ""
     calls: int = 0
     input_tokens: int = 0
     cost: int | None = None
@@ -70,8 +72,9 @@ class Share(Value, frozen=True, kw_only=True):
         return _TITLES[self.cause].format(self.tool)
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns the fields, ready for JSON, with the cost as decimal text under `cost_usd`."""
+        """Returns the fields but `anchor`, for JSON. The cost is decimal text under `cost_usd`."""
         fields = asdict(self)
+        del fields["anchor"]
         fields["cost_usd"] = usd_text(fields.pop("cost"))
         return fields
 
