@@ -4,7 +4,7 @@ A history forgets: it has no failed calls, and a rewind takes messages out of it
 grows, so each item can have a name that lasts. `m7` is the first message that had index 7 in the
 history, and `m7r1` the one that took its place after a rewind. `n7` is a compaction that kept the
 messages from index 7 on. `e7-0` is the first handoff, final answer or blocked run that came after
-seven messages. `system` is the first system prompt, and anything else is `j` and its entry's number.
+seven messages. `system` is the first system prompt. Other items have `j` and their entry's number.
 """
 
 from collections import Counter
@@ -15,7 +15,6 @@ from tallyloop.core.messages import (
     AssistantMessage,
     Message,
     PromptPrefix,
-    Stop,
     ToolCall,
     ToolResult,
 )
@@ -106,16 +105,15 @@ class TimelineBuilder:
             case _ if not isinstance(record, SILENT):
                 self._note_event(entry, before)
 
-        has_just_finished = after.phase is Phase.FINISHED and before.phase is not Phase.FINISHED
-        if has_just_finished and not isinstance(record, r.RunHalted):
+        if after.phase is Phase.FINISHED and before.phase is not Phase.FINISHED:
             outcome = after.outcome
-            if outcome and outcome.stop is Stop.LIMIT:
-                self._add_event(entry).detail = outcome.limit
+            if outcome and outcome.limit:
+                self._add_event(entry, f"j{entry.seq}-limit").limit = outcome.limit
         if after.idle:
             self._last_attempt = None
 
     def _note_event(self, entry: r.Entry, before: AgentState) -> None:
-        """Takes an entry that changes no message. A kind that is not named here is added as it is."""
+        """Takes an entry that changes no message. A kind that is not named here is just added."""
         history = self.timeline.history
         match entry.record:
             case r.Cut(index=index):
@@ -129,7 +127,9 @@ class TimelineBuilder:
             case r.HistoryFiltered(indexes=indexes):
                 if indexes:
                     self._add_event(entry, about=[history[index] for index in indexes])
-            case r.HandoffMade() | r.Answered():
+            case r.HandoffMade(agent=agent):
+                self._add_handoff(entry, agent)
+            case r.Answered():
                 self._milestones.append((len(history), self._add_milestone(entry)))
             case r.RunBlocked():
                 if before.run.blocked is None:
@@ -137,6 +137,8 @@ class TimelineBuilder:
             case r.RunFailed():
                 if before.run.blocked is None:  # Otherwise the hook's reason is there already.
                     self._add_event(entry)
+            case r.RunHalted():
+                pass  # `note` adds the end of every run that a limit stops.
             case r.Interrupted():
                 self._add_event(entry, about=self._under_way(before))
             case r.Deferred():
@@ -168,6 +170,11 @@ class TimelineBuilder:
         stem = f"e{len(self.timeline.history)}"
         self._uses[stem] += 1
         return self._add_event(entry, f"{stem}-{self._uses[stem] - 1}")
+
+    def _add_handoff(self, entry: r.Entry, agent: str) -> None:
+        handoff = self._add_milestone(entry)
+        handoff.agent = agent
+        self._milestones.append((len(self.timeline.history), handoff))
 
     def _open_call(self, entry: r.Entry, record: r.CallOpened) -> None:
         row = record.row
@@ -269,9 +276,7 @@ class TimelineBuilder:
         start = 0
         for position, agent in record.handoffs:
             self._add_messages(entry, record.history[start:position])
-            handoff = self._add_milestone(entry)
-            handoff.detail = agent
-            self._milestones.append((position, handoff))
+            self._add_handoff(entry, agent)
             start = position
         self._add_messages(entry, record.history[start:])
         fork = self._add_event(entry, about=self.timeline.history)

@@ -65,13 +65,14 @@ class EventItem(TimelineItem):
     Attributes:
         about: The earlier items that it concerns, such as the messages that a rewind removed, or
             the calls that an interruption cut off.
-        detail: What the record itself does not say: the limit that a run has reached, or the agent
-            that an inherited handoff went to.
+        limit: Which limit ended the run, if that is the event. The record is then the run's last.
+        agent: The agent that took over, if the event is a handoff, even one that a fork inherited.
         earlier_prefix: What a change of the system prompt or the tools took the place of.
         drops_compaction: Whether a rewind or a replacement has also undone the last compaction.
     """
 
     about: list[TimelineItem] = field(default_factory=list)
-    detail: str = ""
+    limit: str = ""
+    agent: str = ""
     earlier_prefix: PromptPrefix | None = None
     drops_compaction: bool = False

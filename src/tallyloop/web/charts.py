@@ -9,6 +9,7 @@ A chart has these keys:
 - `unit`: "$" or nothing.
 - `window`, optional: the context window at each bar, drawn as a dotted line.
 - `marks`, optional: pairs of a symbol's name and the places of the bars that get it.
+- `links`, optional: the address that a click on each bar leads to.
 """
 
 from collections.abc import Mapping, Sequence
@@ -93,8 +94,8 @@ def _caveats(tally: Tally, *, of_cost: bool) -> str:
     return "<br>".join(lines)
 
 
-def per_call(steps: Sequence[Step]) -> Chart:
-    """Returns a session's chart of input tokens, with a bar for each of one or more calls."""
+def per_call(steps: Sequence[Step], links: Sequence[str]) -> Chart:
+    """Returns a session's chart of input tokens, with a bar and a link for each of its calls."""
     numbers = range(1, len(steps) + 1)
     windows = _windows(steps)
     return {
@@ -109,6 +110,7 @@ def per_call(steps: Sequence[Step]) -> Chart:
         "unit": "",
         "window": windows if any(windows) else None,
         "marks": _marks(steps),
+        "links": links,
     }
 
 

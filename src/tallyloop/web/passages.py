@@ -5,6 +5,9 @@ from itertools import compress, count
 from operator import ne
 from typing import NamedTuple
 
+from tallyloop.frontend import escape_invisible
+from tallyloop.web.direction import direction_of
+
 CHARACTERS_PER_PAGE = 100_000
 
 _PREVIEW_CHARS = 1500
@@ -42,6 +45,8 @@ class Passage:
         text: The whole text.
         original: What it was cut from, if it is the shortened form that a model saw.
         preview_chars: How much of its start is shown. A third as much of its end is shown too.
+        exact: Whether every character matters, as in a tool's arguments. Invisible ones are then
+            spelled out, and it is laid out from left to right.
     """
 
     key: str
@@ -49,6 +54,17 @@ class Passage:
     text: str
     original: str = ""
     preview_chars: int = _PREVIEW_CHARS
+    exact: bool = False
+
+    @property
+    def direction(self) -> str:
+        """The direction to lay it out in, as HTML's `dir` takes it."""
+        return "ltr" if self.exact else direction_of(self.text)
+
+    def part(self, start: int, end: int) -> str:
+        """Returns a range of its characters as they are shown."""
+        text = self.text[start:end]
+        return escape_invisible(text) if self.exact else text
 
     @property
     def fits_markdown(self) -> bool:
@@ -64,10 +80,10 @@ class Passage:
             start = span.start
             if start <= shown_up_to + _CONTEXT_CHARS:
                 start = shown_up_to  # The spans overlap, or the gap is too short to save anything.
-            text = self.text[start : span.end]
-            if text:
-                fragments.append(Fragment(start - shown_up_to, text, span.marked))
-                shown_up_to = start + len(text)
+            end = min(span.end, len(self.text))
+            if start < end:
+                fragments.append(Fragment(start - shown_up_to, self.part(start, end), span.marked))
+                shown_up_to = end
         return fragments
 
     def _spans(self) -> list[_Span]:

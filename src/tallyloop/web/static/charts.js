@@ -63,7 +63,22 @@ function windowLines(window) {
   return lines;
 }
 
-function draw(element) {
+// A band behind the bar of the call that the address names, as in "#call-7".
+function chosenBand({ links }) {
+  const at = Number(location.hash.match(/^#call-(\d+)$/)?.[1]) - 1;
+  if (!links || !(at in links)) return [];
+  const look = { type: "rect", layer: "below", fillcolor: colour("accent"), opacity: 0.2, line: { width: 0 } };
+  return [{ ...look, x0: at - 0.5, x1: at + 0.5, yref: "paper", y0: 0, y1: 1 }];
+}
+
+// A click anywhere above or on a bar follows its link.
+function followLink(element, { points }) {
+  const { names, links } = JSON.parse(element.dataset.chart);
+  const address = links[names.indexOf(points[0].x)];
+  if (address) location.assign(address);
+}
+
+async function draw(element) {
   const chart = JSON.parse(element.dataset.chart);
   const [data, highest] = traces(chart);
   const count = chart.names.length;
@@ -80,7 +95,7 @@ function draw(element) {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     showlegend: false,
-    shapes: windowLines(chart.window ?? []),
+    shapes: [...windowLines(chart.window ?? []), ...chosenBand(chart)],
     barmode: "stack",
     bargap: count < 8 ? 0.6 : 0.25,
     dragmode: false,
@@ -110,7 +125,11 @@ function draw(element) {
       dtick: !chart.unit && highest < 5 ? 1 : undefined,
     },
   };
-  return Plotly.react(element, data, layout, { displayModeBar: false });
+  await Plotly.react(element, data, layout, { displayModeBar: false });
+  if (chart.links) {
+    element.removeAllListeners("plotly_click");
+    element.on("plotly_click", (event) => followLink(element, event));
+  }
 }
 
 export async function drawAll() {
@@ -124,4 +143,5 @@ addEventListener("resize", () => {
   width = innerWidth;
   drawAll();
 });
+addEventListener("hashchange", drawAll);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);

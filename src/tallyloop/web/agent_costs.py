@@ -1,0 +1,48 @@
+"""What each agent of one session spent, for the table on its page."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tallyloop import Totals
+from tallyloop.reports import Step
+
+
+class AgentCost(NamedTuple):
+    """The calls that one agent made, either in the session itself or in its sub-agents.
+
+    Attributes:
+        name: The agent's name, if it has one.
+        is_sub_agent: Whether these calls were made in sub-agents' sessions.
+        first: The first of them.
+        totals: Their sum.
+    """
+
+    name: str | None
+    is_sub_agent: bool
+    first: Step
+    totals: Totals
+
+    @property
+    def billed(self) -> int | None:
+        """The part of the cost that providers stated, if any did."""
+        return self.totals.billed_cost if self.totals.billed_calls else None
+
+    @property
+    def computed(self) -> int | None:
+        """The part of the cost that was worked out from token counts and prices, if any was."""
+        totals = self.totals
+        if totals.calls == totals.billed_calls + totals.unpriced_calls:
+            return None
+        return (totals.cost or 0) - totals.billed_cost
+
+
+def costs_by_agent(session: str, steps: Iterable[Step]) -> list[AgentCost]:
+    """Sums the calls of a session and its sub-agents by agent, the costliest first."""
+    groups: dict[tuple[str | None, bool], list[Step]] = {}
+    for step in steps:
+        groups.setdefault((step.row.agent, step.row.session != session), []).append(step)
+    costs = [
+        AgentCost(name, is_sub_agent, group[0], Totals.of(step.row for step in group))
+        for (name, is_sub_agent), group in groups.items()
+    ]
+    return sorted(costs, key=lambda agent: -(agent.totals.cost or 0))
