@@ -9,7 +9,7 @@ from tallyloop.core.errors import describe_error
 from tallyloop.core.history import check_well_formed
 from tallyloop.core.hosts import is_loopback
 from tallyloop.core.limits import MAX_DOCUMENT_BYTES, MAX_TEXT_BYTES, require_seconds
-from tallyloop.core.messages import role_of
+from tallyloop.core.messages import PromptPrefix, role_of
 from tallyloop.core.protocols import spec_of
 from tallyloop.core.text import (
     decode_text_file,
@@ -37,6 +37,7 @@ __all__ = [
     "MAX_TEXT_BYTES",
     "AgentFile",
     "Endpoint",
+    "PromptPrefix",
     "absolute_spec",
     "blocked_reason",
     "check_documents",

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from msgspec.structs import asdict
 
-from tallyloop import Limits, PromptPrefix
+from tallyloop import Limits
 from tallyloop import records as r
-from tallyloop.frontend import excerpt, role_of
+from tallyloop.frontend import PromptPrefix, excerpt, role_of
 from tallyloop.reports import CallItem, EventItem, MessageItem, TimelineItem, format_count
 from tallyloop.web.blocks import Block, Reference, moment
 from tallyloop.web.passages import Passage
@@ -42,7 +42,7 @@ def event_block(item: EventItem) -> Block:
 
 
 def opening_block(item: EventItem) -> Block:
-    """Returns the block of the system prompt, the examples and the tools that a session began with."""
+    """Returns the block of the system prompt, examples and tools that a session began with."""
     assert isinstance(item.entry.record, r.PrefixChanged | r.Forked)
     prefix = item.entry.record.prefix
     body = Passage(item.anchor, "System prompt", prefix.system) if prefix.system else None
@@ -75,8 +75,10 @@ def _change_of_history(item: EventItem) -> Block | None:
         case r.HistoryReplaced(history=history):
             text = f"{messages} left the conversation, which now has {len(history):,}.{undone}"
             block = _event("The history was replaced", "replacements", text, "warn")
-        case r.Forked(source=source, view=view):
+        case r.Forked(source=source, view=view, restriction=restriction):
             text = f"It inherited the {messages} above. No inherited call ran or was paid for here."
+            if restriction:
+                text += " It went live from a recording, so its tools are restricted."
             block = replace(_event("This session was forked", "", text), session=source)
             if view.compaction:
                 title = "What the model sees in place of the older ones"

@@ -134,7 +134,13 @@ class Filters:
     @property
     def page(self) -> int:
         """The page number, counted from 1. Reading it raises `ConfigError` if it is not one."""
-        text = self["page"] or "1"
+        return self.number("page", 1)
+
+    def number(self, name: str, default: int) -> int:
+        """Returns a parameter that numbers a page from 1. Raises `ConfigError` if it does not."""
+        text = self[name]
+        if not text:
+            return default
         if not text.isdecimal() or len(text) > _MAX_PAGE_DIGITS or int(text) == 0:
             raise ConfigError(f"A page is a number from 1, not {excerpt(text, 40)!r}.")
         return int(text)

@@ -1,8 +1,8 @@
 """The blocks of what was said: inputs, replies, notes, and tool calls with their results.
 
-A passage's key appears in URLs. For the message whose anchor is `m7`, its text has the key `m7`, its
-thinking `t7`, the shortened form that a model saw `s7`, the arguments of the call that it answers
-`am7`, and those that last took their place `cm7`.
+A passage's key appears in URLs. For the message whose anchor is `m7`, its text has the key `m7`,
+its thinking `t7`, the shortened form that a model saw `s7`, the arguments of the call that it
+answers `am7`, and those that last took their place `cm7`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -148,6 +148,10 @@ def _remarks(item: MessageItem, name: str, decisions: Sequence[StoredDecision]) 
                 is_cut_off = False
             case r.Decided() | r.ToolSettled() if decision := next(later_decisions, None):
                 text = format_decision(decision)
+            case r.ToolSettled(served=int()):
+                text = "It did not run here, and was given a recorded result"
+            case r.ToolSettled(restricted=True):
+                text = "It did not run, because this session's tools are restricted"
             case r.ToolSettled(result=ToolResult(status=ToolStatus.DENIED)) if not has_started:
                 text = "A hook blocked it"
         changed = None

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from aiohttp import web
@@ -13,16 +13,21 @@ from aiohttp import web
 from tallyloop import Document, reports
 from tallyloop.frontend import require_name
 from tallyloop.web import charts
+from tallyloop.web.agent_costs import costs_by_agent
+from tallyloop.web.blocks import Block
+from tallyloop.web.direction import direction_of
 from tallyloop.web.filters import Filters
 from tallyloop.web.pages import Site
-from tallyloop.web.passages import CHARACTERS_PER_PAGE
+from tallyloop.web.passages import CHARACTERS_PER_PAGE, Passage
 from tallyloop.web.rendering import render_page
-from tallyloop.web.transcript import MESSAGES_PER_PAGE, Block, Transcript
+from tallyloop.web.session_links import SessionLinks
+from tallyloop.web.transcript import MESSAGES_PER_PAGE, Transcript, like_runs
 from tallyloop.web.waiting import read_waiting
 
 T = TypeVar("T")
 
 _FILE_NAME_CHARS = 100
+_SESSION_PARAMETERS = ("id", "page", "calls", "causes", "message", "call")
 
 
 class SessionPages:
@@ -45,48 +50,71 @@ class SessionPages:
         """Shows one session: what it waits for, what caused its tokens, and its transcript."""
         session = request.query.get("id", "")
         require_name("A session id", session)
-        filters, values = await self._site.begin_live_page(request, ("id", "page"), session)
+        filters, values = await self._site.begin_live_page(request, _SESSION_PARAMETERS, session)
+        if filters["message"] or filters["call"]:
+            raise web.HTTPFound(await self._locate(filters))
         explanation = await reports.explain(self._store, session)
+        family = list(explanation.replays)  # the session and its sub-agents
+        headings = await reports.session_headings(self._store, family)
 
         @cache
-        def transcript_of(session_id: str) -> Transcript:
-            return Transcript(explanation.replays[session_id])
+        def transcript_of(member: str) -> Transcript:
+            is_interrupted = headings[member].status == "interrupted"
+            return Transcript(explanation.replays[member], is_interrupted=is_interrupted)
 
         if filters.page > transcript_of(session).pages:
             raise web.HTTPNotFound
-        family = list(explanation.replays)  # the session and its sub-agents
-        steps = explanation.replays[session].steps
         values |= {
             "explanation": explanation,
-            "headings": await reports.session_headings(self._store, family),
+            "headings": headings,
             "tally": await reports.total(self._store, reports.Selection(session=session)),
-            "ranking": explanation.ranking(10),
             "waiting": await read_waiting(self._site, request, session, map(transcript_of, family)),
-            "steps": steps,
-            "chart": charts.per_call(steps) if steps else None,
-            "transcript_of": transcript_of,
             "per_page": MESSAGES_PER_PAGE,
         }
         # A transcript can be slow to render, and other requests should not wait for it.
-        return await asyncio.to_thread(render_page, "session", **values)
+        return await asyncio.to_thread(_render_session, transcript_of, values)
+
+    async def _locate(self, filters: Filters) -> str:
+        """Returns the address of the block that a link names without knowing its page.
+
+        `message` is an index in the present history, and `call` is the id of a tool call. If there
+        is no such thing any more, the address is that of the session.
+        """
+        transcript = await self._read_transcript(filters["id"])
+        if filters["call"]:
+            item = transcript.find_tool_call(filters["call"])
+        else:
+            by_index = {str(each.index): each for each in transcript.timeline.history}
+            item = by_index.get(filters["message"])
+        if item is None:
+            return filters.link_to_session(transcript.session)
+        return _link_to_block(filters, transcript, item.anchor)
 
     async def text(self, request: web.Request) -> web.Response:
-        """Shows one page of a text that the transcript shows only in part."""
-        filters = Filters(request, self._site.tz, ("id", "key", "page"))
+        """Shows one page of a text that the transcript shows only in part.
+
+        If the reader came from a sub-agent's blocks inside another session's page, `via` and
+        `via_page` name that page, so that they can return to it.
+        """
+        filters = Filters(request, self._site.tz, ("id", "key", "page", "via", "via_page"))
         start = (filters.page - 1) * CHARACTERS_PER_PAGE
         transcript = await self._read_transcript(filters["id"])
-        for block in transcript.blocks():
-            for passage in (block.body, block.aside, block.seen, block.changed, *block.hosted):
-                if passage and passage.key == filters["key"] and start < len(passage.text):
-                    return render_page(
-                        "text",
-                        filters=filters,
-                        passage=passage,
-                        start=start,
-                        text=passage.text[start : start + CHARACTERS_PER_PAGE],
-                        pages=math.ceil(len(passage.text) / CHARACTERS_PER_PAGE),
-                    )
-        raise web.HTTPNotFound
+        block, passage = await asyncio.to_thread(_find_passage, transcript, filters["key"])
+        if start >= len(passage.text):
+            raise web.HTTPNotFound
+        back = _link_to_block(filters, transcript, block.anchor)
+        if filters["via"]:
+            back = filters.link_to_session(filters["via"], page=filters.number("via_page", 1))
+            back += f"#{quote(transcript.session)}-{block.anchor}"
+        return render_page(
+            "text",
+            filters=filters,
+            passage=passage,
+            back=back,
+            start=start,
+            end=min(start + CHARACTERS_PER_PAGE, len(passage.text)),
+            pages=math.ceil(len(passage.text) / CHARACTERS_PER_PAGE),
+        )
 
     async def image(self, request: web.Request) -> web.Response:
         """Serves one image of a transcript. Its key is its block's anchor, a dot and its number."""
@@ -108,10 +136,11 @@ class SessionPages:
         """Returns the file that the request's key names, among those that `files_of` gives."""
         filters = Filters(request, self._site.tz, ("id", "key"))
         transcript = await self._read_transcript(filters["id"])
-        for block in transcript.blocks():
-            for number, file in enumerate(files_of(block)):
-                if filters["key"] == f"{block.anchor}.{number}":
-                    return file
+        anchor, _, wanted = filters["key"].rpartition(".")
+        block = transcript.block(anchor)
+        for number, file in enumerate(files_of(block) if block else ()):
+            if str(number) == wanted:
+                return file
         raise web.HTTPNotFound
 
     async def _read_transcript(self, session: str) -> Transcript:
@@ -119,6 +148,39 @@ class SessionPages:
         entries = await self._store.entries(session)
         analysis = await asyncio.to_thread(reports.SessionAnalysis, session, entries, rows=())
         return Transcript(analysis)
+
+
+def _render_session(
+    transcript_of: Callable[[str], Transcript], values: dict[str, Any]
+) -> web.Response:
+    explanation = values["explanation"]
+    links = SessionLinks(values["filters"], explanation, transcript_of)
+    steps = transcript_of(explanation.session).steps
+    return render_page(
+        "session",
+        transcript_of=transcript_of,
+        links=links,
+        steps=steps,
+        chart=charts.per_call(steps, [links.to_step(step) for step in steps]) if steps else None,
+        agents=costs_by_agent(explanation.session, explanation.steps),
+        like_runs=like_runs,
+        direction_of=direction_of,
+        **values,
+    )
+
+
+def _find_passage(transcript: Transcript, key: str) -> tuple[Block, Passage]:
+    for block in transcript.blocks():
+        for passage in block.passages():
+            if passage.key == key:
+                return block, passage
+    raise web.HTTPNotFound
+
+
+def _link_to_block(filters: Filters, transcript: Transcript, anchor: str) -> str:
+    page = transcript.page_of(anchor)
+    address = filters.link_to_session(transcript.session, page=page if page > 1 else None)
+    return f"{address}#{anchor}"
 
 
 def _download_name(document: Document) -> str:

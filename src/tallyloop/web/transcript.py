@@ -62,8 +62,8 @@ class Transcript:
         self._decisions = analysis.annotations.decisions
         self._pages = _paginate(self.timeline.items)
         self.pages = len(self._pages)
-        self._page_numbers = {
-            item.anchor: number for number, page in enumerate(self._pages, 1) for item in page
+        self._places = {
+            item.anchor: (item, number) for number, page in enumerate(self._pages, 1) for item in page
         }
         self._call_numbers = {step.row.id: number for number, step in enumerate(self.steps, 1)}
         self._shares: dict[str, list[Share]] = {}
@@ -88,6 +88,15 @@ class Transcript:
         return record.source if isinstance(record, r.Forked) else ""
 
     @property
+    def ending(self) -> str:
+        """The anchor of the latest event that has ended a run with a reason, or else nothing."""
+        for item in reversed(self.timeline.items):
+            is_failure = isinstance(item.entry.record, r.RunFailed | r.RunBlocked)
+            if isinstance(item, EventItem) and (is_failure or item.limit):
+                return item.anchor
+        return ""
+
+    @property
     def erased_calls(self) -> int:
         """How many of its calls were made for content that has since been erased."""
         return sum(step.row.id not in self.timeline.calls for step in self.steps)
@@ -106,9 +115,18 @@ class Transcript:
         """Yields the blocks of every page."""
         return self._blocks(self.timeline.items, True, True)
 
+    def block(self, anchor: str) -> Block | None:
+        """Returns the block of the timeline's item that has this anchor, if one has."""
+        item = self.item(anchor)
+        return self._block(item) if item else None
+
     def page_of(self, anchor: str) -> int:
         """Returns the number of the page that has a block."""
-        return self._page_numbers.get(anchor, 1)
+        return self._places[anchor][1] if anchor in self._places else 1
+
+    def item(self, anchor: str) -> TimelineItem | None:
+        """Returns the item of the timeline that has this anchor, if one has."""
+        return self._places[anchor][0] if anchor in self._places else None
 
     def number_of(self, call: CallItem) -> int | None:
         """Returns a call's number, unless the call was made after the ledger was read."""
@@ -163,7 +181,8 @@ class Transcript:
             return event_block(item)
         assert isinstance(item, MessageItem)
         if item.tool_call is None:
-            return message_block(item, (), "" if item.removed_by else self._unseen.get(item.index, ""))
+            status = "" if item.removed_by else self._unseen.get(item.index, "")
+            return message_block(item, (), status)
         status = "" if item.message else self._status_of_open_call(item.tool_call.id)
         return message_block(item, self._decisions.get(item.tool_call.id, ()), status)
 
