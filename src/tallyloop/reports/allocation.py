@@ -125,7 +125,9 @@ class Allocator:
         part.tokens += tokens
         part.cost += cost
 
-    def finish(self, indexes: Mapping[Hashable, int], anchors: Mapping[Hashable, str]) -> list[Share]:
+    def finish(
+        self, indexes: Mapping[Hashable, int], anchors: Mapping[Hashable, str]
+    ) -> list[Share]:
         """Returns the shares, in whole numbers that add up exactly to the calls' input and cost.
 
         Args:

@@ -16,7 +16,7 @@ from markdown_it import MarkdownIt
 from markupsafe import Markup
 from yarl import URL
 
-from tallyloop.frontend import escape_controls
+from tallyloop.frontend import escape_controls, escape_invisible
 from tallyloop.reports import (
     format_arguments,
     format_cost,
@@ -64,6 +64,7 @@ _templates.filters |= {
     "arguments": format_arguments,
     "counted": format_count,
     "decision": format_decision,
+    "invisible": escape_invisible,
     "json": partial(json.dumps, ensure_ascii=False),
     "markdown": _render_markdown,
     "money": format_cost,

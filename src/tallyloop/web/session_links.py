@@ -45,7 +45,7 @@ class SessionLinks:
         self._ranks = {id(share): rank for rank, share in enumerate(inputs, 1)}
         self.calls_pages = _page_with(len(own.steps), CALLS_PER_PAGE)
         self.causes_pages = _page_with(len(inputs), CAUSES_PER_PAGE)
-        usual_calls_page = _page_with(own.first_call_on(self._page), CALLS_PER_PAGE)
+        usual_calls_page = _usual_calls_page(own, self._page)
         self.calls_page = min(filters.number("calls", usual_calls_page), self.calls_pages)
         self.causes_page = min(filters.number("causes", 0), self.causes_pages)
 
@@ -81,7 +81,8 @@ class SessionLinks:
         """Links to a call's row in its session's table, which also marks its bar in the chart."""
         page = _page_with(number, CALLS_PER_PAGE)
         if session != self._own.session:
-            return f"{self._address(session, calls=page)}#call-{number}"
+            is_usual = page == _usual_calls_page(self._transcript_of(session), 1)
+            return f"{self._address(session, calls=None if is_usual else page)}#call-{number}"
         if page == self.calls_page:
             return f"#call-{number}"
         return f"{self.to_tables(calls=page)}#call-{number}"
@@ -106,6 +107,11 @@ class SessionLinks:
     def to_tables(self, **pages: int | None) -> str:
         """Links to this page of the transcript, with another page of `calls` or of `causes`."""
         return self._address(self._own.session, page=_unless_first(self._page), **pages)
+
+
+def _usual_calls_page(transcript: Transcript, page: int) -> int:
+    """Returns the page of calls that goes with a page of a transcript."""
+    return _page_with(transcript.first_call_on(page), CALLS_PER_PAGE)
 
 
 def _page_with(number: int, per_page: int) -> int:

@@ -63,7 +63,9 @@ class Transcript:
         self._pages = _paginate(self.timeline.items)
         self.pages = len(self._pages)
         self._places = {
-            item.anchor: (item, number) for number, page in enumerate(self._pages, 1) for item in page
+            item.anchor: (item, number)
+            for number, page in enumerate(self._pages, 1)
+            for item in page
         }
         self._call_numbers = {step.row.id: number for number, step in enumerate(self.steps, 1)}
         self._shares: dict[str, list[Share]] = {}
