@@ -166,12 +166,13 @@ def _compaction(item: EventItem, point: r.CompactionPoint) -> Block:
         how = "were left out, since no usable summary could be had"
     else:
         how = "were left out"
+    why = "The caller asked for this" if point.requested else "The next request needed the room"
     title = "What the model saw in place of earlier messages"
     return Block(
         kind="event",
         label=f"Compacted {_sizes(point.tokens_before, point.tokens_after)}",
         tone="compaction",
-        text=f"To make the request smaller, older messages {how}.",
+        text=f"{why}, so older messages {how}.",
         references=_first("Go to the first that stayed", item.about),
         folded=(Passage(item.anchor, title, point.compaction.note.text),),
     )

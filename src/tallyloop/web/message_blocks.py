@@ -55,9 +55,27 @@ def message_block(item: MessageItem, decisions: Sequence[StoredDecision], status
     else:
         assert isinstance(message, UserMessage | SystemMessage)
         block = _input_block(item, message, status)
-    if origin := _ORIGINS.get(type(item.entry.record)):
-        block = replace(block, tags=(origin, *block.tags))
+    block = replace(block, tags=tuple(_tags(item)))
     return _with_cut(block, item, message) if message else block
+
+
+def _tags(item: MessageItem) -> Iterator[str]:
+    """Yields where a message came from, if not from a run here, and what hooks did to it."""
+    record = item.updates[-1].record if item.updates else item.entry.record
+    if type(record) in _ORIGINS:
+        yield _ORIGINS[type(record)]
+    if isinstance(record, r.InputAppended | r.ToolSettled) and record.changed_by:
+        yield f"Changed by {_hooks(record.changed_by)}"
+    if isinstance(record, r.ToolSettled) and record.error_seen_by:
+        yield f"Its error went to {_hooks(record.error_seen_by)}"
+    if isinstance(record, r.Replied) and record.rewritten and item.message is record.message:
+        yield f"Rewritten by {_hooks(record.changed_by)}"
+
+
+def _hooks(names: Sequence[str]) -> str:
+    if not names:
+        return "a hook"
+    return f"the {'hook' if len(names) == 1 else 'hooks'} {', '.join(names)}"
 
 
 def _input_block(item: MessageItem, message: UserMessage | SystemMessage, status: str) -> Block:
@@ -83,14 +101,11 @@ def _input_block(item: MessageItem, message: UserMessage | SystemMessage, status
 
 def _reply_block(item: MessageItem, reply: AssistantMessage) -> Block:
     place = item.anchor.removeprefix("m")
-    record = item.entry.record
-    is_rewritten = isinstance(record, r.Replied) and record.rewritten
     return Block(
         kind="reply",
         anchor=item.anchor,
         label=reply.origin or "Assistant",
         status="" if reply.stop in (Stop.END_TURN, Stop.TOOL_USE) else reply.stop,
-        tags=("Rewritten by a hook",) if is_rewritten else (),
         body=Passage(item.anchor, "Reply", reply.text) if reply.text else None,
         aside=Passage(f"t{place}", "Thinking", reply.thinking) if reply.thinking else None,
         hosted=hosted_uses_of(reply, place),

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from tallyloop import CallRow, CallStatus, ToolResult, ToolStatus
 from tallyloop import records as r
-from tallyloop.frontend import blocked_reason, excerpt, is_input
+from tallyloop.frontend import blocked_reason
 from tallyloop.reports import (
     CallItem,
     EventItem,
@@ -22,7 +22,6 @@ from tallyloop.web.message_blocks import message_block
 
 MESSAGES_PER_PAGE = 100
 _ITEMS_PER_PAGE = 1000  # Only a page with a great many events or failed calls has so many.
-_TITLE_CHARS = 120
 
 
 @dataclass(frozen=True)
@@ -74,13 +73,6 @@ class Transcript:
         view = self.state.view
         refused = dict.fromkeys((*view.hidden, view.refused), "refused")
         self._unseen = refused | dict.fromkeys(view.filtered, "filtered")
-
-    @property
-    def title(self) -> str:
-        """The start of the first input that is still in the conversation, or else nothing."""
-        messages = (item.message for item in self.timeline.history if item.message)
-        first = next(filter(is_input, messages), None)
-        return excerpt(first.text, _TITLE_CHARS) if first else ""
 
     @property
     def source(self) -> str:
