@@ -261,7 +261,7 @@ async def test_a_tool_whose_process_died_is_not_shown_as_running(db):
     page = await shown(db)
     assert_in_order(page, "pay Interrupted", "may or may not", "Not started", "The run stops here")
     assert "Started" not in page.text
-    await chat(db, ["Unsure."]).resume()
+    await chat(db, ["Unsure."], tools=[tool(clock, name="pay")]).resume()
     assert_in_order(
         await shown(db), "Outcome unknown", "was interrupted", "cut off: pay", "was recovered"
     )
