@@ -6,7 +6,7 @@ from typing import get_args
 from urllib.parse import unquote
 
 import pytest
-from report_rig import MARKUP, PIXEL, PRICE, eventful, get
+from report_rig import MARKUP, PIXEL, PRICE, eventful, get, read_log
 from timeline_rig import (
     ARABIC,
     album,
@@ -261,7 +261,7 @@ async def test_a_tool_whose_process_died_is_not_shown_as_running(db):
     page = await shown(db)
     assert_in_order(page, "pay Interrupted", "may or may not", "Not started", "The run stops here")
     assert "Started" not in page.text
-    await chat(db, ["Unsure."], tools=[tool(clock, name="pay")]).resume()
+    await chat(db, ["Unsure."], tools=[tool(read_log, name="pay")]).resume()
     assert_in_order(
         await shown(db), "Outcome unknown", "was interrupted", "cut off: pay", "was recovered"
     )
