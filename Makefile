@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+DATASETS ?= ../shared/datasets
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
 MODEL_TESTS := $(wildcard tests/models/test_local*.py)
 
-.PHONY: demo test test-all test-wheel lint format bench evals crash cluster soak fuzz mutants surface pins
+.PHONY: demo test test-all test-wheel lint format bench evals evals-tool-search crash cluster soak fuzz mutants surface pins
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
@@ -40,6 +41,10 @@ bench: $(VENV)/.installed
 # Scores a model on tasks with five tools. For another one: make evals MODEL=local:smollm2
 evals: $(VENV)/.installed
 	$(BIN)/python -m evals $(MODEL)
+
+# Measures how well tool search ranks. With MODEL=local, measures a model that uses it instead.
+evals-tool-search: $(VENV)/.installed
+	$(BIN)/python -m evals.tool_search $(DATASETS) $(MODEL)
 
 crash: $(VENV)/.installed
 	$(BIN)/python -m crash

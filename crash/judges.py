@@ -11,6 +11,7 @@ from crash.documents import SCAN, attachments, scanned
 from crash.evidence import Evidence
 from crash.provider import PRICE
 from crash.scenarios import ROOT, Answer, Use, mark, task, text_of
+from crash.tool_search import wrong_offers
 from crash.tools import CLIENT_SIDE, GUARDED, IDEMPOTENT
 from crash.witness import Note
 from tallyloop import AssistantMessage, CallRow, Message, Stop, Totals, Usage, UserMessage
@@ -283,6 +284,7 @@ JUDGES: dict[str, Callable[[Evidence], Iterator[str]]] = {
     REPEATED_EFFECTS: repeated_effects,
     "Results lost after their event": lost_results,
     "Documents lost or changed": lost_documents,
+    "Found tools lost, or requests changed by a restart": wrong_offers,
     "Unpaired or otherwise invalid requests": unpaired_requests,
     "Requests without exactly one row": unmatched_requests,
     "`ok` rows without a request": invented_rows,

@@ -1,5 +1,6 @@
 """The fake provider, in a process that no fault strikes, and the model that it plays."""
 
+import hashlib
 import json
 import re
 from collections import Counter
@@ -12,7 +13,7 @@ from crash.faults import Case
 from crash.hooks import SECRET
 from crash.imports import heading
 from crash.processes import Child
-from crash.scenarios import ROOT, Use, tag, task, text_of, turn_of
+from crash.scenarios import ROOT, SEARCH, Use, tag, task, text_of, turn_of
 from crash.witness import Note, Witness
 from tallyloop import Price, ToolCall, Usage
 from tallyloop.testing import FakeProvider, HttpError, Reply, SeenRequest, call
@@ -41,6 +42,7 @@ class Playwright:
         answer = Reply("Some tools ran.") if summary else self._turn(path, number, seen)
         served = self.served[seen.number] = {"summary": summary, "path": path, "step": number}
         served |= self._contents(body)
+        served |= {"digest": hashlib.sha256(seen.body).hexdigest(), "is_primary": _is_primary(seen)}
         if isinstance(answer, HttpError):
             served["status"] = answer.status
             return answer
@@ -77,17 +79,22 @@ class Playwright:
         if number >= len(steps := self._scenario.scripts[path]):
             return HttpError(400, "The scenario was over.")
         step = steps[number]
-        if step.primary_down and PRIMARY in (seen.json.get("model") or seen.path):
+        if step.primary_down and _is_primary(seen):
             return HttpError(503)
         if self._scenario.rejects_temperature and b'"temperature"' in seen.body:
             return HttpError(400, "Unsupported parameter: 'temperature'.")
         calls = [_call(use, tag(path, number, index)) for index, use in enumerate(step.uses)]
+        calls += [call(SEARCH, query=query) for query in step.searches]
         reply = Reply(text_of(path, number, step), calls, step.thinking, step.stop)
         self._tries[path, number] += 1
         if (tries := self._tries[path, number]) > len(step.failures):
             return reply
         failure = step.failures[tries - 1]
         return HttpError(failure) if isinstance(failure, int) else replace(reply, fault=failure)
+
+
+def _is_primary(seen: SeenRequest) -> bool:
+    return PRIMARY in (seen.json.get("model") or seen.path)
 
 
 def _place(body: str) -> tuple[str, int]:

@@ -20,6 +20,9 @@ SPECS = {
 ROOT = ""  # the path of the session's own script. A sub-agent's is its call's tag and a slash.
 SUBAGENT = "delegate"
 TRANSFER = "transfer_to_"  # The name of a handoff's tool is this and its agent's.
+SEARCH = "search_tools"
+ALWAYS_OFFERED = "look"  # In a scenario that searches, every other tool has to be found.
+SPARE_QUERY = "stock"  # This finds tools that no scenario calls.
 
 # What a hook does the first time it is asked about something, the second, and so on in a cycle.
 # "end" is a block that ends the run, and "fail" is an exception.
@@ -54,6 +57,7 @@ class Step:
     as_json: bool = False
     leaks_call: bool = False  # if so, its text has a call of `pay`, which must never run
     on_answer: Rulings = ("change",)  # about its text, or the result of its final tool
+    searches: tuple[str, ...] = ()  # the queries of its searches for tools, beside its `uses`
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,12 @@ class Scenario:
     agents: tuple[str, ...] = ()  # that hand off to each other; the first begins
     last_first: bool = False  # if so, waiting calls are decided from the last to the first
     documents: bool = False  # if so, each prompt has some
+    keep_results: int | None = None
+
+    @property
+    def searches(self) -> bool:
+        """Its model has to search for its tools."""
+        return any(step.searches for step in self.scripts[ROOT])
 
     @property
     def runs_out(self) -> bool:
@@ -254,6 +264,25 @@ SCENARIOS = {
         window=5000,
         wire_matters=False,
         snapshots=True,
+    ),
+    # `fetch` is first called before it has been found.
+    "savings": Scenario(
+        (
+            Turn(
+                (
+                    Step((Use("look", words=2000),), searches=("pay", SPARE_QUERY)),
+                    Step((Use("pay", ms=5, words=2000),), searches=("refund",)),
+                    _calls(Use("refund", words=2000), Use("fetch", runs=False)),
+                    _calls(Use("fetch", words=2000)),
+                    _ANSWER,
+                )
+            ),
+            Turn((_calls(Use("pay")), _ANSWER)),
+        ),
+        shows=("ContextShrunk", "Paused"),
+        snapshots=True,
+        wire_matters=False,
+        keep_results=1,
     ),
     "documents": Scenario(
         (

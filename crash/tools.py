@@ -7,7 +7,7 @@ from typing import Any
 
 from crash.documents import SCAN, scanned
 from crash.hooks import SECRET, Fickle, flickering, in_odd_turns, system_of
-from crash.scenarios import SUBAGENT, TRANSFER, Scenario
+from crash.scenarios import SPARE_QUERY, SUBAGENT, TRANSFER, Scenario
 from crash.witness import Witnesses
 from tallyloop import AgentConfig, Text, ToolContext, ToolResult, handoff, subagent, tool
 
@@ -19,6 +19,7 @@ FINAL = {"close"}
 ODD_TURNS_ONLY = "waive"
 FLICKERING = "flicker"  # Every named agent has it, and none calls it.
 CLIENT_SIDE = {"pick"}
+SPARES = [f"spare_{number}" for number in range(10, 22)]
 _PLAIN = {"pay", "look", "fail", "refund", "write"}
 _HANGING, _TIMEOUT = "hang", 0.01
 
@@ -34,8 +35,15 @@ def make_agent(scenario: Scenario, witnesses: Witnesses) -> AgentConfig:
         for _ in range(max(path.count("/") for path in scenario.scripts)):
             helper = subagent(name=SUBAGENT, description="Help.", tools=offered, hooks=hooks)
             offered = [*tools, helper]
+        if scenario.searches:
+            spares = (tool(name=name, description=SPARE_QUERY)(_unused) for name in SPARES)
+            offered = [*offered, *spares]
         config = AgentConfig(tools=offered)
     return config.replace(hooks=hooks, deps=SECRET)
+
+
+def _unused() -> str:
+    raise AssertionError("No scenario calls a spare tool.")
 
 
 def _named_agent(scenario: Scenario, agent: str, witnesses: Witnesses) -> AgentConfig:

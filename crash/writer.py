@@ -14,7 +14,7 @@ from crash.faults import Case
 from crash.hooks import INPUT_REFUSED, SECRET, prompts_in
 from crash.imports import imported_before, times_imported
 from crash.provider import BACKUP, PRICE, PRIMARY
-from crash.scenarios import SPECS, tag_in
+from crash.scenarios import ALWAYS_OFFERED, SPECS, tag_in
 from crash.tools import make_agent
 from crash.witness import Note, Witnesses
 from tallyloop import (
@@ -156,7 +156,11 @@ class Writer:
             retry_policy=RetryPolicy(max_attempts=3, initial_delay=0.002),
             # Given, so that the environment cannot change a case.
             context_policy=ContextPolicy(
-                tool_result_max_tokens=20_000, compression_recent_field_max_tokens=8_000
+                tool_result_max_tokens=20_000,
+                compression_recent_field_max_tokens=8_000,
+                keep_results=self.case.scenario.keep_results,
+                tool_search=self.case.scenario.searches,
+                always_offered=[ALWAYS_OFFERED],
             ),
         )
 
