@@ -29,6 +29,7 @@ from tallyloop import (
     tool,
 )
 from tallyloop.core.output import ANSWER_TOOL
+from tallyloop.models.encoding import wire_name
 from tallyloop.records import CallOpened, Cut
 from tallyloop.testing import HttpError, Reply, ScriptedModel, call
 
@@ -79,11 +80,8 @@ async def test_a_request_has_the_search_tool_and_then_what_was_found_in_order():
 
 @pytest.mark.parametrize("spec", ["chat", "openai", "anthropic", "gemini", "bedrock"])
 async def test_c10_a_restart_sends_the_same_bytes_and_dotted_names_work(serve, db, spec):
-    def reply(seen):
-        [name] = {word for word in seen.body.decode().split('"') if word.startswith("bank_pay_")}
-        return call(name)
-
-    provider = serve([search("group2"), search("bank"), HttpError(400), reply, "Paid."])
+    pay = call(wire_name("bank.pay"))
+    provider = serve([search("group2"), search("bank"), HttpError(400), pay, "Paid."])
     bank = Catalogue([ToolSpec("bank.pay", "Pay.", SCHEMA)])
     async with provider.model(f"{spec}:m") as model:
 
