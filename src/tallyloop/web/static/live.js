@@ -141,7 +141,7 @@ export async function follow() {
     showState();
     wake();
   });
-  for (const type of ["selectionchange", "focusin", "focusout", "input", "updated"]) {
+  for (const type of ["selectionchange", "focusin", "focusout", "input", "keyup", "updated"]) {
     document.addEventListener(type, showState);
   }
   document.addEventListener("visibilitychange", () => wake());

@@ -47,6 +47,7 @@ for (const type of ["click", "focusin", "pointerover"]) {
 document.addEventListener("focusout", ({ target }) => target.closest(".tip")?.classList.remove("open"));
 document.addEventListener("keydown", ({ key }) => {
   if (key !== "Escape") return;
+  document.querySelector(".popover[open] form")?.reset(); // An edit would go on holding updates.
   closePopups(null);
   document.querySelector(".tip")?.classList.add("dismissed");
 });
