@@ -416,6 +416,11 @@ def not_run(call: ToolCall, reason: str) -> ToolResult:
     return ToolResult(f"This call was not run: {reason}.", call.id, ToolStatus.NOT_RUN)
 
 
+def behind_unfinished(call: ToolCall) -> ToolResult:
+    """Return the result for a call that had to follow one which may still be running."""
+    return not_run(call, "an earlier call of its reply did not finish")
+
+
 def unknown(call: ToolCall, reason: str) -> ToolResult:
     """Return the result for a call that started, and whose end was not seen."""
     text = (

@@ -551,7 +551,7 @@ class ToolSpec(Value, frozen=True):
         handoff: The name of the agent that a successful call passes the conversation to.
         retries: How many times in a row the model may call it again after a failure, if that is
             limited.
-        discovered: Whether an MCP server listed it, so that only that server can describe it.
+        discovered: Whether an MCP server or a client described it, and not the agent's own code.
     """
 
     name: str

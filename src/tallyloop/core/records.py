@@ -520,6 +520,8 @@ class ToolSettled(Value, frozen=True, tag="tool_result"):
             kept.
         error_seen_by: The names of the `on_tool_error` hooks that were shown an exception from the
             tool. That is not kept either.
+        withheld: Whether the last of `changed_by` raised or did not return, so that no later hook
+            saw the result.
     """
 
     effect: int
@@ -529,6 +531,7 @@ class ToolSettled(Value, frozen=True, tag="tool_result"):
     restricted: bool = False
     changed_by: tuple[str, ...] = ()
     error_seen_by: tuple[str, ...] = ()
+    withheld: bool = False
 
 
 class Deferred(Value, frozen=True, tag="deferred"):

@@ -1,5 +1,6 @@
 """Gives `on_answer` its say on a run's answer, whether a reply or a final tool has brought it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from tallyloop.core import records as r
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.errors import OutputError, Retry
 from tallyloop.core.events import DraftDiscarded, TextDelta
+from tallyloop.core.hooks import Method
 from tallyloop.core.messages import AssistantMessage, Stop, Text, ToolCall, ToolResult, UserMessage
 from tallyloop.core.output import ANSWER_TOOL
 from tallyloop.loop import hooks
@@ -35,9 +37,9 @@ async def record_last_reply(
     if not _is_an_answer(runtime, text, replied.ends):
         journal.record(replied, *results)
         return
-    trail = hooks.HookTrail()
+    methods, trail = runtime.components.hooks.on_answer, hooks.HookTrail()
     try:
-        checked = await _checked(runtime, text, cancel, trail)
+        checked = await checked_answer(runtime, methods, text, cancel, trail)
     except BaseException as error:
         runtime.emit(DraftDiscarded(journal.context))
         if not isinstance(error, Retry):
@@ -74,8 +76,9 @@ async def record_final_result(
     except ValueError:
         LOG.warning("A final tool's result is not of the run's type, so the model is asked.")
         return
+    methods = runtime.components.hooks.on_answer
     try:
-        text = await _checked(runtime, text, cancel, hooks.HookTrail())
+        text = await checked_answer(runtime, methods, text, cancel, hooks.HookTrail())
     except Retry as retry:
         _send_back(runtime, retry)
         return
@@ -111,8 +114,14 @@ def _is_an_answer(runtime: Runtime, text: str, ends: Stop | None) -> bool:
     return True
 
 
-async def _checked(runtime: Runtime, text: str, cancel: CancelToken, trail: hooks.HookTrail) -> str:
-    methods = runtime.components.hooks.on_answer
+async def checked_answer(
+    runtime: Runtime,
+    methods: Sequence[Method],
+    text: str,
+    cancel: CancelToken,
+    trail: hooks.HookTrail,
+) -> str:
+    """Return the text of the run's answer as these `on_answer` hooks leave it."""
     if not methods:
         return text
     context = LiveRunContext(runtime, cancel)

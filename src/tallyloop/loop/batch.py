@@ -273,7 +273,7 @@ class _Wave:
         journal = self._journal
         for slot in journal.state.unsettled:
             if not slot.starts and not slot.pending:
-                result = decide.not_run(slot.call, "an earlier call of its reply did not finish")
+                result = decide.behind_unfinished(slot.call)
                 journal.record(decide.settled(journal.state, result))
 
     def _record_child_spending(self, call: str) -> None:

@@ -29,18 +29,22 @@ class HookTrail:
     Attributes:
         changed_by: The names of those that changed it, or that raised or never returned.
         error_seen_by: The names of the `on_tool_error` hooks that were shown a tool's exception.
+        is_open: Whether the last one raised or has not returned.
     """
 
     def __init__(self) -> None:
         self.changed_by: tuple[str, ...] = ()
         self.error_seen_by: tuple[str, ...] = ()
+        self.is_open = False
 
     def begin(self, method: Method) -> None:
         """Count a hook as having changed the thing, until `end` says that it has not."""
+        self.is_open = True
         self.changed_by += (name_of(method),)
 
     def end(self, *, changed: bool) -> None:
         """Note that the hook which was begun last has returned."""
+        self.is_open = False
         if not changed:
             self.changed_by = self.changed_by[:-1]
 
@@ -48,7 +52,12 @@ class HookTrail:
         """Return the record of a tool's result with these names, and any other as it is."""
         if type(record) is not ToolSettled or not (self.changed_by or self.error_seen_by):
             return record
-        return replace(record, changed_by=self.changed_by, error_seen_by=self.error_seen_by)
+        return replace(
+            record,
+            changed_by=self.changed_by,
+            error_seen_by=self.error_seen_by,
+            withheld=self.is_open,
+        )
 
 
 async def on_input(

@@ -67,6 +67,8 @@ class LiveRunContext(RunContext):
 
     @property
     def deps(self) -> Any:
+        if self._config.deps is None:
+            self._runtime.note_lack_of_deps()
         return self._config.deps
 
     @property

@@ -176,6 +176,9 @@ class Runtime:
         above = self.parent.runtime.restriction()
         return None if above is None else above.for_subagent()
 
+    def note_lack_of_deps(self) -> None:
+        """Hear that a function has read `deps`, and that there are none. Only a replay cares."""
+
     def bounds(self) -> list[Bound]:
         """Return the budgets that the next request must fit: this run's, and those above it."""
         state = self.journal.state

@@ -8,7 +8,7 @@ Example:
     assert report.same, report
 """
 
-from tallyloop.replay.engine import replay_recording
+from tallyloop.replay.engine import replay, replay_recording
 from tallyloop.replay.file import dump_recording, load_recording, save_recording
 from tallyloop.replay.from_file import replay_file, replay_file_sync
 from tallyloop.replay.live import go_live
@@ -31,6 +31,7 @@ __all__ = [
     "read_recording",
     "redact_patterns",
     "redact_recording",
+    "replay",
     "replay_file",
     "replay_file_sync",
     "replay_recording",

@@ -77,7 +77,8 @@ class _ClientTools(DiscoveredTools):
 
     def __init__(self, specs: Sequence[ToolSpec], own: MinimalExecutor) -> None:
         self._specs = [
-            ToolSpec(spec.name, spec.description, spec.parameters, client=True) for spec in specs
+            ToolSpec(spec.name, spec.description, spec.parameters, client=True, discovered=True)
+            for spec in specs
         ]
         self._own = own
 

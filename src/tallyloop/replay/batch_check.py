@@ -1,0 +1,308 @@
+"""Has the loop plan a recorded reply's tool calls, and checks their results without running any."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from tallyloop.core import decide
+from tallyloop.core import records as r
+from tallyloop.core.answer_tool import AnswerTool
+from tallyloop.core.cancel import CancelToken
+from tallyloop.core.contexts import ToolContext
+from tallyloop.core.detach import detached_call
+from tallyloop.core.errors import describe_error
+from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec, ToolStatus
+from tallyloop.core.output import ANSWER_TOOL
+from tallyloop.core.state import AgentState, Slot
+from tallyloop.core.text import excerpt
+from tallyloop.core.waiting import Wait
+from tallyloop.loop.batch_plan import BatchPlan
+from tallyloop.replay import hook_check
+from tallyloop.replay.cursor import Cursor
+from tallyloop.replay.findings import Finding
+from tallyloop.replay.output_check import note_unknown_type
+from tallyloop.replay.report import DifferenceKind
+from tallyloop.replay.runtime import ReplayRuntime
+from tallyloop.replay.wording import json_text, message_text
+from tallyloop.tools.toolbox import INVALID_ARGUMENTS
+
+
+class _Fate(NamedTuple):
+    """What one wave does with one call. With no `record`, the call is left for a later wave."""
+
+    arguments: dict[str, Any] | None
+    record: r.Record | None = None
+    ends_run: bool = False
+
+    @property
+    def wait(self) -> Wait | None:
+        return self.record.pending[0].wait if type(self.record) is r.ToolWaiting else None
+
+    @property
+    def result(self) -> ToolResult | None:
+        return self.record.result if type(self.record) is r.ToolSettled else None
+
+    def text(self, name: str) -> str:
+        what = "It is left until earlier calls have finished."
+        if type(self.record) is r.ToolDispatched:
+            what = "It runs."
+        elif self.wait:
+            what = f"It waits for its {self.wait}."
+        elif self.result and self.result.status is ToolStatus.NOT_RUN:
+            what = "It is not run."  # The reason can depend on tools that are not listed now.
+        elif self.result:
+            what = f"It does not run{', and the run ends' if self.ends_run else ''}."
+            what += f"\n{message_text(self.result)}"
+        return f"{name} {json_text(self.arguments)}\n{what}"
+
+
+class _Plan(BatchPlan):
+    """A plan that knows which calls' functions lacked `deps`, and asks no server for approval."""
+
+    def __init__(self, runtime: ReplayRuntime, recorded: dict[str, _Fate]) -> None:
+        super().__init__(runtime, CancelToken())
+        self._replay = runtime
+        self._recorded = recorded
+        self.lacked_deps: set[str] = set()
+
+    async def _intent_for(self, slot: Slot, spec: ToolSpec, *, is_queued: bool) -> list[r.Record]:
+        notes = self._replay.notes
+        notes.lacked_deps = False
+        try:
+            return await super()._intent_for(slot, spec, is_queued=is_queued)
+        finally:
+            if notes.lacked_deps:
+                self.lacked_deps.add(slot.call.id)
+
+    async def _needs_approval(self, call: ToolCall) -> bool:
+        if call.name in self._replay.tools.borrowed:
+            return self._recorded[call.id].wait is Wait.APPROVAL
+        return await super()._needs_approval(call)
+
+
+def wave_length(cursor: Cursor) -> int:
+    """Return how many of the next entries are the loop's plan for calls of which none is running.
+
+    It is 0 if they come from outside the loop, as a person's denial or a cancellation does.
+    """
+    state = cursor.state
+    if state.run.blocked is not None or any(slot.running for slot in state.batch.values()):
+        return 0
+    undecided = {slot.call.id for slot in state.unsettled if not slot.waiting}
+    length, only_closes = 0, True
+    while undecided:
+        record = cursor.peek(length)
+        named = cursor.peek(length + 1) if type(record) is r.HandoffMade else record
+        call = _call_of(named)
+        if type(record) is r.RunBlocked and length == 0:
+            return 1 + len(state.unsettled)
+        if call not in undecided:
+            break
+        if not isinstance(record, r.ToolChecked | r.HandoffMade):
+            undecided.remove(call)
+        only_closes = only_closes and type(record) is r.ToolSettled
+        length += 1
+    if length and only_closes and _is_given_up(cursor):
+        return 0
+    return length
+
+
+def _call_of(record: r.Record | None) -> str:
+    if isinstance(record, r.ToolChecked | r.ToolDispatched | r.ToolWaiting):
+        return record.call
+    return record.result.call_id if type(record) is r.ToolSettled else ""
+
+
+def _is_given_up(cursor: Cursor) -> bool:
+    """Say whether the next results close calls after a cancellation, or after a call timed out."""
+    ahead = 0
+    while type(cursor.peek(ahead)) is r.ToolSettled:
+        ahead += 1
+    if type(cursor.peek(ahead)) is r.RunCancelled:
+        return True
+    first = cursor.peek()
+    assert type(first) is r.ToolSettled
+    return first.result == decide.behind_unfinished(cursor.state.batch[first.result.call_id].call)
+
+
+async def check_wave(runtime: ReplayRuntime, entries: Sequence[r.Entry]) -> Finding | None:
+    """Compare the recorded plan for a wave with the one that the loop makes now."""
+    state = runtime.journal.state
+    recorded = _fates(state, [entry.record for entry in entries])
+
+    async def plan() -> tuple[dict[str, _Fate], set[str]]:
+        made = _Plan(runtime, recorded)
+        return _fates(state, await made.intent()), made.lacked_deps
+
+    try:
+        first = await plan()
+    except Exception as error:
+        summary = "Planning these tool calls now fails."
+        return Finding(DifferenceKind.ERROR, summary, "", describe_error(error))
+    differing = [id for id in recorded if not _is_same(recorded[id], first[0][id])]
+    if not differing:
+        return None
+
+    second = await plan()
+    # A call that ends the run, or that waits, decides what becomes of the others. So it comes first.
+    differing.sort(key=lambda id: not (recorded[id].ends_run or first[0][id].ends_run))
+    is_unsure = False
+    for id in differing:
+        call = state.batch[id].call
+        old, new = recorded[id], first[0][id]
+        if is_unsure and old.arguments == new.arguments and None in (old.record, new.record):
+            continue
+        finding = await _confirmed(runtime, call, old, [first, second])
+        if finding is not None:
+            seqs = [entry.seq for entry in entries if _call_of(entry.record) == id]
+            return finding._replace(seq=min(seqs, default=entries[0].seq))
+        if old.ends_run or new.ends_run:
+            break
+        is_unsure = True
+    return None
+
+
+async def _confirmed(
+    runtime: ReplayRuntime,
+    call: ToolCall,
+    recorded: _Fate,
+    plans: list[tuple[dict[str, _Fate], set[str]]],
+) -> Finding | None:
+    async def check() -> Finding | None:
+        fates, lacked_deps = plans.pop(0)
+        runtime.notes.lacked_deps = call.id in lacked_deps
+        return _compare_fates(call, recorded, fates[call.id])
+
+    what = f"What before_tool or an approval function decides on {excerpt(call.name, 80)}"
+    return await runtime.notes.confirmed(what, check)
+
+
+def _fates(state: AgentState, records: Sequence[r.Record]) -> dict[str, _Fate]:
+    fates = {slot.call.id: _Fate(slot.call.arguments) for slot in state.unsettled}
+    is_blocked = any(type(record) is r.RunBlocked for record in records)
+    for record in records:
+        if type(record) is r.ToolChecked:
+            if record.arguments is not None:
+                fates[record.call] = _Fate(record.arguments)
+        elif call := _call_of(record):
+            fate = fates[call] = fates[call]._replace(record=record)
+            if is_blocked and fate.result and fate.result.status is ToolStatus.DENIED:
+                fates[call] = fate._replace(ends_run=True)
+    return fates
+
+
+def _is_same(old: _Fate, new: _Fate) -> bool:
+    """A start also records the tool's options for a crash, which change nothing in this run."""
+    both_start = type(old.record) is type(new.record) is r.ToolDispatched
+    return old == new or (both_start and old.arguments == new.arguments)
+
+
+def _compare_fates(call: ToolCall, old: _Fate, new: _Fate) -> Finding | None:
+    was, text = old.text(call.name), new.text(call.name)
+    if was == text:
+        return None
+    name = excerpt(call.name, 80)
+    results = [result for result in (old.result, new.result) if result]
+    statuses = {result.status for result in results}
+    if any(_is_invalid(call, result) for result in results):
+        kind, summary = DifferenceKind.ARGUMENTS, _arguments_summary(name, new.result)
+    elif old.arguments != new.arguments or statuses & {ToolStatus.DENIED, ToolStatus.ERROR}:
+        kind, summary = DifferenceKind.HOOK, f"before_tool now decides otherwise on {name}."
+    elif not results and Wait.APPROVAL in (old.wait, new.wait):
+        needs = "now needs" if new.wait is Wait.APPROVAL else "no longer needs"
+        kind, summary = DifferenceKind.APPROVAL, f"This call of {name} {needs} approval."
+    else:
+        kind, summary = DifferenceKind.TOOLS, f"This call of {name} is now treated otherwise."
+        if new.result:
+            text += f"\n{new.result.text}"
+    return Finding(kind, summary, was, text)
+
+
+def _is_invalid(call: ToolCall, result: ToolResult) -> bool:
+    return result.text.startswith(decide.failed(call, INVALID_ARGUMENTS).text)
+
+
+def _arguments_summary(name: str, refusal: ToolResult | None) -> str:
+    if refusal is None:
+        return f"The arguments of this call of {name} were refused, and are now valid."
+    return f"The arguments of this call of {name} no longer validate."
+
+
+async def check_result(
+    runtime: ReplayRuntime, record: r.ToolSettled, handed_to: str | None
+) -> Finding | None:
+    """Check a result that a tool returned or a person supplied.
+
+    Args:
+        runtime: The agent, in the state before the result.
+        record: The result.
+        handed_to: The agent that the call passed the conversation to, if it did.
+    """
+    state = runtime.journal.state
+    slot = state.batch[record.result.call_id]
+    call, result = slot.call, _as_hooks_left_it(slot, record.result)
+    if result.status not in (ToolStatus.OK, ToolStatus.ERROR) and not record.changed_by:
+        return None  # It is a denial, or the loop's own word on a call that did not finish.
+    if call.name == ANSWER_TOOL and state.run.output_mode == "tool":
+        return await _check_answer(runtime, call, result)
+    components = runtime.components
+    spec = components.executor_specs().get(call.name)
+    if spec is None and any(each.name == call.name for each in components.policy_tools(state)):
+        return None
+
+    if slot.running and (finding := _check_arguments(runtime, call, result, record)):
+        return finding
+    if finding := await hook_check.check_result(runtime, call, result, record):
+        return finding
+    target = spec.handoff if spec else None
+    if result.status is ToolStatus.OK and target != handed_to:
+        summary = f"{excerpt(call.name, 80)} now passes the conversation to another agent, or none."
+        return Finding(DifferenceKind.HANDOFF, summary, handed_to or "(none)", target or "(none)")
+    return None
+
+
+def _as_hooks_left_it(slot: Slot, result: ToolResult) -> ToolResult:
+    """Take off the notes of an approver's edit and of an interruption, which no hook saw."""
+    notes = int(slot.is_edited)
+    if slot.running and slot.interruptions and result.status is ToolStatus.ERROR:
+        notes += 1
+    return replace(result, content=result.parts[:-notes]) if notes else result
+
+
+def _check_arguments(
+    runtime: ReplayRuntime, call: ToolCall, result: ToolResult, record: r.ToolSettled
+) -> Finding | None:
+    if record.changed_by and result.status is not ToolStatus.OK:
+        return None  # A hook has hidden whether it was the arguments that failed.
+    try:
+        refusal = runtime.tools.refusal(detached_call(call))
+    except Exception as error:
+        if result.status is ToolStatus.ERROR:
+            return None  # In the run, such an exception became the call's result.
+        refusal = decide.failed(call, describe_error(error))
+    was_refused = _is_invalid(call, result) and call.name not in runtime.tools.borrowed
+    if (refusal is not None) == was_refused or (refusal and refusal.text == result.text):
+        return None
+    heading = f"{call.name} {json_text(call.arguments)}"
+    was = f"{heading}\n{result.text if was_refused else 'It runs.'}"
+    text = f"{heading}\n{refusal.text if refusal else 'It runs.'}"
+    summary = _arguments_summary(excerpt(call.name, 80), refusal)
+    return Finding(DifferenceKind.ARGUMENTS, summary, was, text)
+
+
+async def _check_answer(
+    runtime: ReplayRuntime, call: ToolCall, result: ToolResult
+) -> Finding | None:
+    if not runtime.knows_type:
+        note_unknown_type(runtime, runtime.journal.state.run.output)
+        return None
+    now = await AnswerTool(runtime.parse_answer).execute(call, ToolContext(call.id))
+    if now.status is result.status:
+        return None
+    summary = "This answer was invalid, and now parses."
+    if result.status is ToolStatus.OK:
+        summary = f"This answer no longer parses as {runtime.answer_form()[0].name}."
+    answer = json_text(call.arguments)
+    was, text = f"{answer}\n{result.text}", f"{answer}\n{now.text}"
+    return Finding(DifferenceKind.ANSWER, summary, was, text)

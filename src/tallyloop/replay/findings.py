@@ -1,0 +1,98 @@
+"""What a replay's checks find, and how a real change is told from one that proves nothing."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import NamedTuple
+
+from tallyloop.loop.runtime import LOG
+from tallyloop.replay import variation
+from tallyloop.replay.report import DifferenceKind, Unchecked
+
+NEEDS_DEPS = "It reads `deps`, and none were given. Pass deps= to check it."
+VARIES = "It differs only in a date, a time or something else that changes from run to run."
+
+
+class Finding(NamedTuple):
+    """A difference, without its place in the session. The fields are those of `Difference`."""
+
+    kind: DifferenceKind
+    summary: str
+    recorded: str
+    now: str
+    seq: int | None = None  # By default it is the first of the entries that were checked.
+
+
+class Notes:
+    """What one replay could not check, and where the replay has got to.
+
+    Attributes:
+        session: The id of the session that is being replayed.
+        step: The step that is being checked.
+        at: When that step was recorded, in Unix milliseconds.
+        lacked_deps: Whether a function has asked for `deps` that were not given.
+    """
+
+    def __init__(self) -> None:
+        self.session = ""
+        self.step = 1
+        self.at = 0
+        self.lacked_deps = False
+        self._unchecked: dict[tuple[str, str], Unchecked] = {}
+
+    @property
+    def unchecked(self) -> tuple[Unchecked, ...]:
+        """All that has been skipped, in the order in which each first came up."""
+        return tuple(self._unchecked.values())
+
+    def skip(self, what: str, why: str) -> None:
+        """Note that something is taken from the journal."""
+        if earlier := self._unchecked.get((what, why)):
+            self._unchecked[what, why] = replace(earlier, times=earlier.times + 1)
+        else:
+            self._unchecked[what, why] = Unchecked(what, why, self.session, self.step)
+
+    async def confirmed(
+        self, what: str, check: Callable[[], Awaitable[Finding | None]]
+    ) -> Finding | None:
+        """Run a check that calls the application's functions, and return what it surely finds.
+
+        A function may give another answer though its code is the same, because it lacks its `deps`
+        or reads the clock. So after a finding the check is run again, and a finding that does not
+        hold is only noted as unchecked.
+        """
+        lacked_before, self.lacked_deps = self.lacked_deps, False
+        try:
+            finding = await check()
+            if finding is None:
+                return None
+            if self.lacked_deps:
+                self.skip(what, NEEDS_DEPS)
+                return None
+            again = await check()
+        finally:
+            self.lacked_deps = lacked_before
+        if again is None or variation.explains(finding.recorded, self.at, finding.now, again.now):
+            self.skip(what, VARIES)
+            return None
+        return finding
+
+    @contextmanager
+    def quieting_the_log(self) -> Iterator[None]:
+        """Keep the loop from repeating the run's warnings, or logging the lack of `deps`."""
+        LOG.addFilter(_is_worth_logging)  # This does nothing if the log has it already.
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+_current: ContextVar[Notes | None] = ContextVar("tallyloop_replay", default=None)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    notes = _current.get()
+    return notes is None or (record.levelno >= logging.ERROR and not notes.lacked_deps)

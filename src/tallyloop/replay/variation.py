@@ -1,0 +1,80 @@
+"""Tells whether two texts from one function differ only as its results do from run to run."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+from tallyloop.loop.ids import now_ms
+
+_MASK = "\0"
+_DAY_SECONDS = 86_400
+_RANDOM_ID = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b[0-9a-f]{8,}\b", re.I)
+_UNIX_TIME = re.compile(r"\b([0-9]{10})([0-9]{3}|[0-9]{6}|[0-9]{9}|\.[0-9]+)?\b")
+_TIME_OF_DAY = r"[0-9]{1,2}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)?( ?[AaPp][Mm])?"
+_TIME_AFTER_DATE = re.compile(rf"{_MASK}(T|,? |,? at ){_TIME_OF_DAY}")
+_DATE_FORMS = (
+    "{0:%Y-%m-%d}",
+    "{0:%Y/%m/%d}",
+    "{0:%d/%m/%Y}",
+    "{0:%m/%d/%Y}",
+    "{0:%d.%m.%Y}",
+    "{0:%B %d, %Y}",
+    "{0:%B} {0.day}, {0.year}",
+    "{0:%b %d, %Y}",
+    "{0:%b} {0.day}, {0.year}",
+    "{0:%d %B %Y}",
+    "{0.day} {0:%B %Y}",
+    "{0:%d %b %Y}",
+    "{0.day} {0:%b %Y}",
+    "{0:%A}",
+)
+
+
+def explains(recorded: str, recorded_at: int, now: str, again: str) -> bool:
+    """Say whether the clock or chance accounts for all that sets two texts apart.
+
+    Args:
+        recorded: What the function gave in the run.
+        recorded_at: When that was, in Unix milliseconds.
+        now: What it has just given.
+        again: What it gave when it was asked once more.
+    """
+    present = now_ms()
+    recorded = _without_moment(recorded, recorded_at)
+    now, again = _without_moment(now, present), _without_moment(again, present)
+    if now != again:
+        recorded, now, again = (_RANDOM_ID.sub(_MASK, text) for text in (recorded, now, again))
+    if now == again:
+        return recorded == now
+    # Only the lines before and after those that vary can be compared.
+    old, first, second = recorded.split("\n"), now.split("\n"), again.split("\n")
+    return _keeps_common_start(old, first, second) and _keeps_common_start(
+        old[::-1], first[::-1], second[::-1]
+    )
+
+
+def _keeps_common_start(old: list[str], first: list[str], second: list[str]) -> bool:
+    for position, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            break
+        if old[position : position + 1] != [one]:
+            return False
+    return True
+
+
+def _without_moment(text: str, unix_ms: int) -> str:
+    """Mask each mention of the moment at which a text was made. Other dates are part of it."""
+    moment = datetime.fromtimestamp(unix_ms / 1000, UTC)
+
+    def mask_if_near(match: re.Match[str]) -> str:
+        return _MASK if abs(int(match[1]) - moment.timestamp()) < _DAY_SECONDS else match[0]
+
+    text = _UNIX_TIME.sub(mask_if_near, text)
+    # The function may have used any time zone.
+    days = [moment + timedelta(hours=hours) for hours in (0, -12, 14)]
+    for date in dict.fromkeys(form.format(day) for form in _DATE_FORMS for day in days):
+        text = text.replace(date, _MASK)
+    text = _TIME_AFTER_DATE.sub(_MASK, text)
+
+    minutes = [moment - timedelta(minutes=before) for before in (0, 1)]
+    clocks = [f"{each:%H:%M}" for minute in minutes for each in (minute, minute.astimezone())]
+    return re.sub(rf"(?<![0-9:])({'|'.join(clocks)})(:[0-9]{{2}}(\.[0-9]+)?)?", _MASK, text)
