@@ -145,7 +145,7 @@ async def check_wave(runtime: ReplayRuntime, entries: Sequence[r.Entry]) -> Find
         return None
 
     second = await plan()
-    # A call that ends the run, or that waits, decides what becomes of the others. So it comes first.
+    # A call that ends the run decides what becomes of the others, so it comes first.
     differing.sort(key=lambda id: not (recorded[id].ends_run or first[0][id].ends_run))
     is_unsure = False
     for id in differing:
@@ -297,7 +297,8 @@ async def _check_answer(
     if not runtime.knows_type:
         note_unknown_type(runtime, runtime.journal.state.run.output)
         return None
-    now = await AnswerTool(runtime.parse_answer).execute(call, ToolContext(call.id))
+    context = ToolContext(call.id, CancelToken(), runtime.journal.context)
+    now = await AnswerTool(runtime.parse_answer).execute(call, context)
     if now.status is result.status:
         return None
     summary = "This answer was invalid, and now parses."
