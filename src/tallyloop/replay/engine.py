@@ -1,11 +1,13 @@
 """`replay` and `replay_recording`, which run a recorded session against a configuration."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tallyloop.config.agent_config import AgentConfig, configured
 from tallyloop.core.errors import ConfigError, StateError
 from tallyloop.core.events import TraceContext
 from tallyloop.core.limits import require_count
+from tallyloop.core.records import CallOpened, Entry
 from tallyloop.loop.ids import new_id
 from tallyloop.replay.cursor import begins_turn
 from tallyloop.replay.output_check import GivenTypes
@@ -92,9 +94,25 @@ async def replay_recording(
             "type was the configuration's, and whether a compaction was asked for.",
         )
     with notes.quieting_the_log():
-        trace = TraceContext(agent_id=new_id(), session_id=session)
-        walk = Walk(shared, trace, config, GivenTypes(output, entries))
+        trace, given = _trace_of(session, entries), GivenTypes(output, entries)
+        is_subagent = trace.parent_session_id is not None  # Its parent may have had a budget.
+        walk = Walk(shared, trace, config, given, is_bound_above=is_subagent)
         difference = await walk.run(from_turn)
     return ReplayReport(
         session, difference, recording.totals, shared.steps, notes.unchecked, format
+    )
+
+
+def _trace_of(session: str, entries: Sequence[Entry]) -> TraceContext:
+    """Return the ids of a session, which may itself be a sub-agent's."""
+    rows = (entry.record.row for entry in entries if type(entry.record) is CallOpened)
+    row = next(rows, None)
+    if row is None or row.parent_session is None:
+        return TraceContext(agent_id=new_id(), session_id=session)
+    return TraceContext(
+        agent_id=new_id(),
+        depth=1,
+        session_id=session,
+        parent_session_id=row.parent_session,
+        root_session_id=row.root_session,
     )

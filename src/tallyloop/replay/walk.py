@@ -7,6 +7,7 @@ never has to be reproduced, and the rules themselves are the loop's own.
 """
 
 import asyncio
+from collections.abc import Sequence
 
 from tallyloop.config.agent_config import AgentConfig
 from tallyloop.context.policy import ContextPolicy
@@ -14,7 +15,7 @@ from tallyloop.core import records as r
 from tallyloop.core.events import TraceContext
 from tallyloop.core.state import Phase
 from tallyloop.core.text import excerpt
-from tallyloop.core.usage import GENERATION
+from tallyloop.core.usage import GENERATION, CallStatus
 from tallyloop.loop.children import MAX_DEPTH, child_config, child_trace
 from tallyloop.replay import batch_check, hook_check
 from tallyloop.replay.cursor import Cursor, begins_turn
@@ -70,10 +71,10 @@ class Walk:
         self._config = config
         self._agents = config.agents()
         self._given = given
-        self._is_bound_above = is_bound_above
         self._runtimes: dict[str | None, ReplayRuntime] = {}
         self._cursor = Cursor(replay.recording.journals[trace.session_id])
         self._requests = RequestCheck(self._cursor, is_bound_above=is_bound_above)
+        self._binds = is_bound_above or _has_budget(self._cursor.entries)
         # A changed schema is reported at the end of its run, unless an answer no longer parses.
         self._changed_output: Difference | None = None
 
@@ -181,19 +182,17 @@ class Walk:
     async def _check_wave(self, length: int) -> Difference | None:
         cursor = self._cursor
         runtime, batch = self._begin(cursor.replies), cursor.state.batch
-        limits = cursor.state.run.limits
         entries = cursor.advance(length)
         finding = await batch_check.check_wave(runtime, entries)
         difference = self._placed(finding, entries[0].seq, runtime)
-        is_bound = self._is_bound_above or (limits is not None and limits.is_budget)
         for entry in entries:
             if difference is None and type(entry.record) is r.ToolDispatched:
                 call = batch[entry.record.call].call
-                difference = await self._follow_subagent(runtime, call.id, call.name, is_bound)
+                difference = await self._follow_subagent(runtime, call.id, call.name)
         return difference
 
     async def _follow_subagent(
-        self, parent: ReplayRuntime, session: str, tool: str, is_bound: bool
+        self, parent: ReplayRuntime, session: str, tool: str
     ) -> Difference | None:
         replay = self._replay
         if session in replay.reached or session not in replay.recording.journals:
@@ -209,7 +208,7 @@ class Walk:
             return None
         config = child_config(config, parent.original)
         trace = child_trace(session, self._trace)
-        return await Walk(replay, trace, config, GivenTypes(), is_bound_above=is_bound).run()
+        return await Walk(replay, trace, config, GivenTypes(), is_bound_above=self._binds).run()
 
     async def _check_result(self, record: r.ToolSettled) -> Difference | None:
         cursor = self._cursor
@@ -265,6 +264,13 @@ class Walk:
         )
 
 
+def _has_budget(entries: Sequence[r.Entry]) -> bool:
+    """Say whether any run had a budget, which its sub-agents shared."""
+    records = (entry.record for entry in entries)
+    limits = (each.limits for each in records if isinstance(each, r.RunStarted | r.RunLimited))
+    return any(each is not None and each.is_budget for each in limits)
+
+
 def _ends_preparation(record: r.Record | None) -> bool:
     if type(record) is r.CallOpened:
         return record.row.purpose == GENERATION
@@ -273,4 +279,4 @@ def _ends_preparation(record: r.Record | None) -> bool:
 
 def _is_answered(record: r.Record | None) -> bool:
     """Say whether a record closes a call whose reply had finished."""
-    return type(record) is r.CallClosed and record.closing.status == "ok"
+    return type(record) is r.CallClosed and record.closing.status is CallStatus.OK
