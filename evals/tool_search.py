@@ -31,6 +31,7 @@ from tallyloop import (
 from tallyloop.testing import ScriptedModel, call
 
 SYSTEM = "Use search_tools to find a tool for the request, and then call the tool that you found."
+_LOCAL_REPLY_TOKENS = 150  # A call fits in this, and an answer in words takes a CPU long.
 
 
 class Question(NamedTuple):
@@ -39,15 +40,19 @@ class Question(NamedTuple):
 
 
 class Catalogue:
-    """An executor of tools that do nothing. `ran` has the name of each that was run."""
+    """An executor of tools that do nothing. `ran` has the name of each that was run.
 
-    def __init__(self, specs: Sequence[ToolSpec]) -> None:
+    With `final`, the first round that runs one ends the run.
+    """
+
+    def __init__(self, specs: Sequence[ToolSpec], *, final: bool = False) -> None:
+        self._final = final
         self.specs = tuple(specs)
         self.ran: list[str] = []
 
     async def execute(self, call: ToolCall, context: ToolContext) -> ToolResult:
         self.ran.append(call.name)
-        return ToolResult("Done.")
+        return ToolResult("Done.", final=self._final)
 
 
 def read_tools(folder: Path) -> list[ToolSpec]:
@@ -113,13 +118,14 @@ async def attempt(
     model: GenerativeModel, tools: Sequence[ToolSpec], question: Question, system: str | None = None
 ) -> Attempt:
     """Give a model one question, and the tools behind a search."""
-    catalogue = Catalogue(tools)
+    catalogue = Catalogue(tools, final=True)
     session = Session(
         model,
         system=system,
         tools=catalogue,
         context_policy=ContextPolicy(tool_search=True),
         limits=Limits(max_rounds=3),
+        max_truncated_resumes=0,
         store=":memory:",
     )
     await session.ask(question.question)
@@ -142,10 +148,11 @@ async def report_ranking(folder: Path) -> None:
 
 
 async def report_model(folder: Path, spec: str, system: str | None) -> None:
-    """Try every twelfth of the questions that are held out."""
-    tools, questions = read_tools(folder), read_questions(folder)[1][::12]
+    """Try every sixteenth of the questions that are held out."""
+    tools, questions = read_tools(folder), read_questions(folder)[1][::16]
     searched = found = called = 0
-    async with open_model(spec) as model:
+    cap = _LOCAL_REPLY_TOKENS if spec.startswith("local") else None
+    async with open_model(spec, max_output_tokens=cap) as model:
         for question in questions:
             result = await attempt(model, tools, question, system)
             searched += bool(result.queries)
