@@ -29,9 +29,11 @@ from tallyloop import (
     ModelError,
     Session,
     open_model,
+    open_store,
 )
 from tallyloop.models.local import process as local_process
 from tallyloop.models.local import weights as local_weights
+from tallyloop.reports import MissCause, explain
 
 pytestmark = pytest.mark.timeout(900)  # the first test may download the model
 
@@ -367,3 +369,18 @@ async def test_a_forked_child_neither_stops_nor_keeps_its_parents_server(weights
         child.send()
         child.receive()  # It was alive all along.
     await model.aclose()
+
+
+async def test_the_servers_own_cached_counts_confirm_a_changed_system_text(tmp_path):
+    store = open_store(tmp_path / "a.db")
+    rules = "Answer in one word. " * 40
+    async with open_model("local", max_output_tokens=4) as model:
+        for day in ("Monday", "Monday", "Tuesday", "Tuesday"):
+            system = f"It is {day}. {rules}"
+            session = Session(model, id="s", store=store, system=system, max_truncated_resumes=0)
+            await session.ask("Say yes.")
+    explanation = await explain(store, "s")
+    shares = [step.cached / step.row.usage.input_tokens for step in explanation.steps]
+    assert shares[2] < 0.1 < 0.8 < min(shares[1], shares[3])
+    (miss,) = explanation.cache_misses
+    assert (miss.call, miss.cause) == (explanation.steps[2].row.id, MissCause.SYSTEM)

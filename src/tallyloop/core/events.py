@@ -157,7 +157,7 @@ class Compacted(_Event, frozen=True):
 
 
 class ContextWarning(_Event, frozen=True):
-    """The context policy cannot do its whole job. Each `message` comes once, and is logged too."""
+    """Something about the requests needs attention. Each `message` comes once, and is logged."""
 
     message: str
 

@@ -108,8 +108,8 @@ def apply(state: AgentState, record: r.Record) -> AgentState:
             return state
 
         # Changes to what a model is sent.
-        case r.PrefixChanged(prefix):
-            return replace(state, brief=prefix)
+        case r.PrefixChanged():
+            return _prefix_changed(state, record)
         case r.OpaqueDropped():
             view = replace(state.view, opaque_dropped_before=len(state.history))
             return replace(state, view=view)
@@ -292,6 +292,14 @@ def _answered(state: AgentState, record: r.Answered) -> AgentState:
     run = _before_new_text(state.run)
     run = replace(run, answer=(Text(record.text),), text=record.text, ends=Stop.END_TURN)
     return _advance(replace(state, run=run))
+
+
+def _prefix_changed(state: AgentState, record: r.PrefixChanged) -> AgentState:
+    changes = state.system_changes
+    if record.prefix.system != state.prefix.system:
+        last_handoff = state.handoffs[-1][0] if state.handoffs else 0
+        changes = changes.with_change(state.history, last_handoff)
+    return replace(state, brief=record.prefix, system_changes=changes)
 
 
 def _handoff_made(state: AgentState, record: r.HandoffMade) -> AgentState:

@@ -24,6 +24,7 @@ from tallyloop.core.messages import (
 )
 from tallyloop.core.output import ANSWER_TOOL, OutputFormat, OutputMode
 from tallyloop.core.restriction import ToolRestriction
+from tallyloop.core.system_changes import SystemChanges
 from tallyloop.core.usage import CallRow, Totals, Usage
 from tallyloop.core.view import View
 from tallyloop.core.waiting import Decision, Pending
@@ -280,6 +281,7 @@ class AgentState(Value, frozen=True):
         labels: The labels that were last recorded, by a fork, the start of a run or a call.
         handoffs: For each handoff, the length of the history then, and the agent that took over.
         restriction: Which tools may run, if the session went live from a recording.
+        system_changes: How often in a row the system prompt has changed.
     """
 
     history: History = History()
@@ -303,6 +305,7 @@ class AgentState(Value, frozen=True):
     labels: dict[str, str] = {}
     handoffs: tuple[tuple[int, str], ...] = ()
     restriction: ToolRestriction | None = None
+    system_changes: SystemChanges = SystemChanges()
 
     @property
     def agent(self) -> str | None:

@@ -6,6 +6,8 @@ codes, which a terminal would act on.
 
 import json
 import re
+from itertools import compress, count
+from operator import ne
 
 from tallyloop.core.errors import ConfigError
 
@@ -129,3 +131,9 @@ def require_name(what: str, value: object) -> None:
             f"{what} must be text of 1 to {_MAX_NAME_CHARS} printable characters, "
             f"not {excerpt(repr(value), 60)}."
         )
+
+
+def first_difference(one: str, other: str) -> tuple[int, int]:
+    """Return the line and the column, both counted from 1, at which two texts first differ."""
+    same = next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
+    return one.count("\n", 0, same) + 1, same - one.rfind("\n", 0, same)

@@ -17,6 +17,7 @@ from tallyloop.core.messages import AssistantMessage, PromptPrefix
 from tallyloop.core.protocols import GenerativeModel, RequestGate, spec_of
 from tallyloop.core.request import Request
 from tallyloop.core.state import AgentState
+from tallyloop.core.text import first_difference
 from tallyloop.core.usage import SUMMARY
 from tallyloop.core.window import Window
 from tallyloop.loop.budget import OverBudget
@@ -64,8 +65,23 @@ class LoopGate(RequestGate):
             if prefix.examples:
                 with self._cancel.interrupting():
                     await read_documents(*prefix.examples)
-            self.record(r.PrefixChanged(prefix))
+            self._change_prefix(prefix)
         runtime.journal.apply_limits(runtime.config.limits)
+
+    def _change_prefix(self, prefix: PromptPrefix) -> None:
+        before = self.state
+        self.record(r.PrefixChanged(prefix))
+        if before.system_changes.is_constant or not self.state.system_changes.is_constant:
+            return
+        if callable(self._runtime.config.system):
+            # The text may be private, so the log gets only the place.
+            line, column = first_difference(before.prefix.system, prefix.system)
+            self.warn_once(
+                "system",
+                f"The system function returns a new text on every turn (it first differs at line "
+                f"{line}, column {column}), so the prompt cache misses each time. Put what changes "
+                "in the user's message or a tool's result, or change it less often.",
+            )
 
     def _check_hosted_tools(self, prefix: PromptPrefix) -> None:
         """What the model cannot honour is an error, unless it is only a fallback."""

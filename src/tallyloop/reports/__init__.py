@@ -15,6 +15,7 @@ Every `cost` is a whole number of 1e-10 USD, so that sums are exact, or None if 
 from tallyloop.reports.analysis import SessionAnalysis
 from tallyloop.reports.annotations import Annotations, Milestone, annotations_of
 from tallyloop.reports.attribution import Explanation, Ranking, Remainder, explain
+from tallyloop.reports.cache_misses import CacheMiss, MissCause
 from tallyloop.reports.choices import FilterChoices, filter_choices
 from tallyloop.reports.export import csv_text
 from tallyloop.reports.formatting import (
@@ -58,6 +59,7 @@ __all__ = [
     "DIMENSIONS",
     "Annotations",
     "Breakdown",
+    "CacheMiss",
     "CallItem",
     "Cause",
     "EventItem",
@@ -67,6 +69,7 @@ __all__ = [
     "Mark",
     "MessageItem",
     "Milestone",
+    "MissCause",
     "Period",
     "Ranking",
     "Remainder",

@@ -13,14 +13,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tallyloop.core.usage import CallRow
+from tallyloop.core.usage import CallRow, Usage
+from tallyloop.reports.rates import TYPICAL_RATIOS
 from tallyloop.reports.shares import Cause, Share
-
-# A row stores one cost and no rates, so the cost is divided between input and output by these
-# typical ratios to the price of fresh input.
-_OUTPUT_RATE = 5.0
-_CACHE_READ_RATE = 0.1
-_CACHE_WRITE_RATE = 1.25
 
 _WEIGHT_SCALE = 2**20
 
@@ -152,14 +147,12 @@ class Allocator:
 
 
 def _output_fraction(row: CallRow) -> float:
-    """Estimates the fraction of a call's cost that paid for its output."""
+    """Estimates the fraction of a call's cost that paid for its output. A row has no rates."""
     usage = row.usage
     if not usage.output_tokens:
         return 0.0
-    read, written = usage.cache_read_tokens, usage.cache_write_tokens
-    fresh = max(usage.input_tokens - read - written, 0)
-    output = usage.output_tokens * _OUTPUT_RATE
-    return output / (output + fresh + read * _CACHE_READ_RATE + written * _CACHE_WRITE_RATE)
+    output = TYPICAL_RATIOS.cost(Usage(output_tokens=usage.output_tokens))
+    return float(output) / float(TYPICAL_RATIOS.cost(usage))
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:

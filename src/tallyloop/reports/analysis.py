@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from tallyloop.core.fold import fold
 from tallyloop.core.messages import ToolCall
 from tallyloop.core.records import CallOpened, CompactionPoint, Cut, Entry, Record
@@ -9,6 +11,7 @@ from tallyloop.core.state import AgentState
 from tallyloop.core.usage import SUMMARY, CallRow
 from tallyloop.reports.allocation import Allocator
 from tallyloop.reports.annotations import AnnotationCollector, Annotations
+from tallyloop.reports.cache_misses import MissFinder
 from tallyloop.reports.request_parts import RequestParts, find_tool_call
 from tallyloop.reports.shares import Cause, Share
 from tallyloop.reports.steps import Mark, Step
@@ -46,6 +49,7 @@ class SessionAnalysis:
         self.compactions: dict[int, CompactionPoint] = {}
         self._allocator = Allocator(session)
         self._request = RequestParts(self._allocator)
+        self._misses = MissFinder()
         self._marks: list[Mark] = []  # what has happened since the last call
         self._last_fallback = 0
         self._avoided = 0.0
@@ -66,8 +70,12 @@ class SessionAnalysis:
             collector.note(entry, before, self.state)
             builder.note(entry, before, self.state)
             self._note_context_change(entry.record)
+            self._misses.note(entry.record)
             if entry.seq in rows_by_seq:
                 self.steps.append(self._charge(rows_by_seq[entry.seq]))
+
+        if misses := self._misses.finish():
+            self.steps = [replace(step, cache_miss=misses.get(step.row.id)) for step in self.steps]
 
         indexes: dict[Hashable, int] = {
             id(message): index for index, message in enumerate(self.state.history)
@@ -117,7 +125,7 @@ class SessionAnalysis:
             return self._step(row, sent_before=0)
 
         model = f"{row.provider}:{row.model}"
-        self._request.update(self.state, model)
+        request = self._request.update(self.state, model)
         self._allocator.charge(row)
 
         # Sizes are our estimates, and this converts them to the provider's tokens.
@@ -133,7 +141,9 @@ class SessionAnalysis:
 
         distinct_marks = tuple(dict.fromkeys(self._marks))
         self._marks = []
-        return self._step(row, sent_before, distinct_marks)
+        step = self._step(row, sent_before, distinct_marks)
+        self._misses.check(row, self.state, request, step.new)
+        return step
 
     def _step(self, row: CallRow, sent_before: int, marks: tuple[Mark, ...] = ()) -> Step:
         """Divides a call's input into new, re-sent and cached, and marks a retry or a fallback."""

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tallyloop.core.messages import Value
 from tallyloop.core.usage import CallRow, CallStatus, Totals
 from tallyloop.reports.analysis import SessionAnalysis
+from tallyloop.reports.cache_misses import CacheMiss
 from tallyloop.reports.shares import Cause, Share
 from tallyloop.reports.steps import Step
 from tallyloop.store import Store
@@ -71,6 +72,16 @@ class Explanation(Value, frozen=True):
         """The input that had been sent before, which includes cached input."""
         return sum(step.resent + step.cached for step in self.steps)
 
+    @property
+    def cache_misses(self) -> tuple[CacheMiss, ...]:
+        """The calls that should have hit the prompt cache and did not, oldest first."""
+        return tuple(step.cache_miss for step in self.steps if step.cache_miss)
+
+    @property
+    def cache_miss_cost(self) -> int | None:
+        """What those misses cost in 1e-10 USD, or None if none of them has a known cost."""
+        return _total_cost(self.cache_misses)
+
     def ranking(self, top: int, skip: int = 0) -> Ranking:
         """Returns the `top` shares with the most input, and the sums of all the others.
 
@@ -101,6 +112,7 @@ class Explanation(Value, frozen=True):
             "resent_tokens": self.resent_tokens,
             "avoided_tokens": self.avoided_tokens,
             "lost": self.lost.as_dict(),
+            "cache_misses": [miss.as_dict() for miss in self.cache_misses],
             "shares": [share.as_dict() for share in self.shares],
         }
 
@@ -157,6 +169,6 @@ async def analyse_sessions(
     return analyses
 
 
-def _total_cost(shares: Sequence[Share]) -> int | None:
-    costs = [share.cost for share in shares if share.cost is not None]
+def _total_cost(items: Sequence[Share | CacheMiss]) -> int | None:
+    costs = [item.cost for item in items if item.cost is not None]
     return sum(costs) if costs else None

@@ -27,6 +27,7 @@ from tallyloop.core.messages import (
 )
 from tallyloop.core.output import OutputFormat
 from tallyloop.core.records import Cut
+from tallyloop.core.request import Request
 from tallyloop.core.state import AgentState
 from tallyloop.core.text import excerpt
 from tallyloop.core.view import is_input
@@ -105,8 +106,8 @@ class RequestParts:
         self._cut_originals.append(original)
         self.cuts[id(original)] = cut
 
-    def update(self, state: AgentState, model: str) -> None:
-        """Makes the stack equal to the request that `model` is sent in this state."""
+    def update(self, state: AgentState, model: str) -> Request:
+        """Makes the stack equal to the request that `model` is sent in `state`, and returns it."""
         if model not in self._sizes_by_model:
             self._sizes_by_model[model] = _Sizes(model)
         sizes = self._sizes_by_model[model]
@@ -135,6 +136,7 @@ class RequestParts:
         self._schema_size = 0
         if request.output:
             self._push_schema(request.output, sizes.counter)
+        return request
 
     def mark_sent(self) -> None:
         """Notes that the provider took the current request as input."""

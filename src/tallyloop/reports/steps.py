@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from tallyloop.core.messages import Value
 from tallyloop.core.usage import CallRow
+from tallyloop.reports.cache_misses import CacheMiss
 
 
 class Mark(StrEnum):
@@ -31,6 +32,7 @@ class Step(Value, frozen=True):
         resent: The input that had been sent before, and that was not read from a cache.
         cached: The input that the provider read from its cache.
         marks: What happened just before the call.
+        cache_miss: Why the call missed the prompt cache and what that cost, if it should have hit.
     """
 
     row: CallRow
@@ -38,3 +40,4 @@ class Step(Value, frozen=True):
     resent: int
     cached: int
     marks: tuple[Mark, ...] = ()
+    cache_miss: CacheMiss | None = None

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 FIRST_FORMAT = 2
 # Raise this whenever the same journal would fold to another state, as when a field is added.
-VERSION = 6
+VERSION = 7
 
 # In a page's row, the column `page` is the position of its first message. In the head's it is this.
 _HEAD = -1

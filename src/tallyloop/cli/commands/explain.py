@@ -1,6 +1,7 @@
 """`tallyloop explain`: rank what caused the input tokens of one session, or of all."""
 
 import asyncio
+import heapq
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from tallyloop.cli.ledger_table import count_text, write_caveats
 from tallyloop.cli.stores import open_to_read
 from tallyloop.cli.tables import Column, numeric_columns, write_table
 from tallyloop.cli.terminal import write_json
-from tallyloop.frontend import excerpt
+from tallyloop.frontend import escape_invisible, excerpt
 
 if TYPE_CHECKING:
     from tallyloop.reports import Explanation, ToolReport
@@ -89,6 +90,28 @@ def _write_session(explanation: "Explanation", top: int) -> None:
         print(f"Lost to {format_count(lost.calls, 'failed attempt')}: {tokens} tokens{cost}.")
     if explanation.avoided_tokens:
         print(f"Avoided by cuts and compaction: ~{explanation.avoided_tokens:,} input tokens.")
+    if explanation.cache_misses:
+        _write_cache_misses(explanation, top)
+
+
+def _write_cache_misses(explanation: "Explanation", top: int) -> None:
+    """Lists the `top` misses that lost the most tokens, in the order of their calls."""
+    from tallyloop.reports import format_cost, format_count
+
+    def loss(tokens: int, cost: int | None) -> str:
+        return f"~{tokens:,} tokens" + (f", ~{format_cost(cost)}" if cost else "")
+
+    misses = explanation.cache_misses
+    total = loss(sum(miss.tokens for miss in misses), explanation.cache_miss_cost)
+    print(f"\n{format_count(len(misses), 'call')} missed the prompt cache ({total}).")
+    largest = {miss.call for miss in heapq.nlargest(top, misses, key=lambda miss: miss.tokens)}
+    for number, step in enumerate(explanation.steps, 1):
+        if (miss := step.cache_miss) and miss.call in largest:
+            whose = "" if miss.session == explanation.session else ", a sub-agent's"
+            detail = escape_invisible(miss.detail)
+            print(f"  Call {number}{whose} ({loss(miss.tokens, miss.cost)}): {detail}")
+    if len(misses) > top:
+        print(f"  There are {len(misses) - top:,} smaller ones. Raise --top, or use --json.")
 
 
 def _write_causes(explanation: "Explanation", top: int) -> None:
