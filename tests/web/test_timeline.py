@@ -6,7 +6,7 @@ from typing import get_args
 from urllib.parse import unquote
 
 import pytest
-from report_rig import MARKUP, PIXEL, PRICE, eventful, get, read_log
+from report_rig import MARKUP, PIXEL, PRICE, eventful, get, metered, read_log, refund
 from timeline_rig import (
     ARABIC,
     album,
@@ -164,6 +164,7 @@ async def test_what_went_wrong_is_shown_where_it_happened_with_its_cause(any_db)
         "Removed: refund, wipe, clock, transfer_to_billing",
         "Billing here.",
     )
+    assert "interrupted" not in page.text, "a pause is no crash"
     assert "4111" not in page.text and "The provider's own words" not in page.text
 
 
@@ -265,6 +266,16 @@ async def test_a_tool_whose_process_died_is_not_shown_as_running(db):
     assert_in_order(
         await shown(db), "Outcome unknown", "was interrupted", "cut off: pay", "was recovered"
     )
+
+
+async def test_a_decided_sub_agent_that_waits_to_be_resumed_was_not_cut_off(db):
+    steps = [call("refund", order="A-17")]
+    clerk = subagent(metered(steps), name="clerk", description="Refunds.", tools=[refund])
+    session = chat(db, [call("clerk", task="Refund.")], tools=[clerk])
+    await session.ask("Go.")
+    await session.approve(by="ann")
+    block = blocks_of(await shown(db))["m2"]
+    assert "clerk Queued" in block and "a sub-agent's refund: approved by ann" in block
 
 
 async def test_a_call_whose_process_died_is_not_shown_as_open(db):

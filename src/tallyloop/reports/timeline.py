@@ -63,6 +63,8 @@ class TimelineBuilder:
         # The open tool calls by id. A call that waits in a sub-agent leads to the one that runs it.
         self._tools: dict[str, MessageItem] = {}
         self._last_attempt: CallItem | None = None
+        # Whoever resumes a paused run records a recovery first, though nothing has gone wrong.
+        self._is_resting = False  # whether the run has paused, and nothing has started since
         # The events that a rewind can undo, each with the number of messages before it.
         self._milestones: list[tuple[int, EventItem]] = []
 
@@ -111,6 +113,10 @@ class TimelineBuilder:
                 self._add_event(entry, f"j{entry.seq}-limit").limit = outcome.limit
         if after.idle:
             self._last_attempt = None
+        if after.phase is Phase.PAUSED:
+            self._is_resting = True
+        elif after.idle or after.in_flight:
+            self._is_resting = False
 
     def _note_event(self, entry: r.Entry, before: AgentState) -> None:
         """Takes an entry that changes no message. A kind that is not named here is just added."""
@@ -139,6 +145,8 @@ class TimelineBuilder:
                     self._add_event(entry)
             case r.RunHalted():
                 pass  # `note` adds the end of every run that a limit stops.
+            case r.Interrupted() | r.Recovered() if self._is_resting:
+                pass
             case r.Interrupted():
                 self._add_event(entry, about=self._under_way(before))
             case r.Deferred():
@@ -191,10 +199,10 @@ class TimelineBuilder:
             self._unsent = []
 
     def _add_reply(self, entry: r.Entry, record: r.Replied) -> None:
+        reply = self._add_message(entry, record.message)
         if self._last_attempt:
-            self._last_attempt.replied = True
+            self._last_attempt.reply = reply
         self._last_attempt = None
-        self._add_message(entry, record.message)
         if record.follow_up:
             self._add_message(entry, record.follow_up)
         # Results enter the history in the order of their calls, so each one's index is known now.

@@ -29,12 +29,12 @@ class CallItem(TimelineItem):
     Attributes:
         row: Its ledger row, as the journal has it.
         previous: The call before it that tried to get the same reply, if there was one.
-        replied: Whether its reply entered the history.
+        reply: Its reply, if that entered the history.
     """
 
     row: CallRow
     previous: "CallItem | None" = None
-    replied: bool = False
+    reply: "MessageItem | None" = None
 
 
 @dataclass(eq=False, kw_only=True)

@@ -60,6 +60,7 @@ class Block:
         row: A model call's ledger row.
         number: That call's number in its session, counted from 1.
         step: That call's step in the explanation.
+        stands_for: The anchor of that call's reply, if the reply is blank and so is not drawn.
     """
 
     kind: str
@@ -89,6 +90,7 @@ class Block:
     row: CallRow | None = None
     number: int | None = None
     step: Step | None = None
+    stands_for: str = ""
 
     @property
     def is_blank(self) -> bool:

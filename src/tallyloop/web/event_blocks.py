@@ -145,9 +145,9 @@ def _course_of_run(item: EventItem) -> Block | None:
         case r.RunLimited(limits=limits):
             return _event("The run's limits were set", "changes of limits", _limits(limits))
         case r.Interrupted():
-            text = "Its process or task had died, and a recovery began."
+            text = "Its process or task had stopped between two steps."
             if item.about:
-                text += " This was cut off:"
+                text = "Its process or task had died. This was cut off:"
             block = _event("The run was interrupted", "", text, "warn")
         case r.Recovered():
             return _event("The run was recovered", "", "What was left unfinished can go on.")

@@ -156,7 +156,7 @@ def _remarks(item: MessageItem, name: str, decisions: Sequence[StoredDecision]) 
             case r.ToolChecked() if entry.seq in changes:
                 text = "A hook changed the arguments, or they were decoded from JSON strings"
             case r.ToolDispatched():
-                text = "It was run again" if is_cut_off else ""
+                text = "It was tried again" if is_cut_off else ""
                 has_started = is_cut_off = True
             case r.ToolWaiting(pending=[first, *_]):
                 text = f"{'Its sub-agent' if first.session else 'It'} {_WAITS[first.wait]}"

@@ -170,7 +170,10 @@ class Transcript:
         if isinstance(item, CallItem):
             number = self.number_of(item)
             step = self.steps[number - 1] if number else None
-            return call_block(item, number, step, self.status_of(item.row))
+            block = call_block(item, number, step, self.status_of(item.row))
+            if item.reply and self._block(item.reply).is_blank:
+                return replace(block, stands_for=item.reply.anchor)
+            return block
         if isinstance(item, EventItem):
             return event_block(item)
         assert isinstance(item, MessageItem)
@@ -186,9 +189,9 @@ class Transcript:
             return slot.pending[0].wait if slot.pending[0].id == call_id else "sub-agent"
         if slot.running and not self._is_interrupted:
             return "started"
-        if slot.starts:
+        if slot.running or (slot.interruptions and not slot.decisions):
             return "interrupted"
-        return "not_started" if self._is_interrupted else "queued"
+        return "not_started" if self._is_interrupted and not slot.starts else "queued"
 
 
 def like_runs(blocks: Iterable[Block]) -> list[list[Block]]:
