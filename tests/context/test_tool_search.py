@@ -31,7 +31,7 @@ from tallyloop import (
 from tallyloop.core.output import ANSWER_TOOL
 from tallyloop.models.encoding import wire_name
 from tallyloop.records import CallOpened, Cut
-from tallyloop.testing import HttpError, Reply, ScriptedModel, call
+from tallyloop.testing import HttpError, Reply, ScriptedModel, call, replay
 
 BUILT_IN = ["search_tools", "read_result"]
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}}
@@ -339,6 +339,18 @@ async def test_a_round_does_not_go_through_the_catalogue():
     idle = Catalogue([Counted(f"idle{n}", "Idle.", SCHEMA) for n in range(20)])
     await searching(reply, shelf(), idle, refund)[0].ask("Go.")
     assert so_far[1] == so_far[-1] > 0
+
+
+async def test_a_replay_makes_the_same_searches(db):
+    script = [search("group1"), call("tool6"), call("tool20"), search("group2"), "Done."]
+    session, _ = searching(script, store=db)
+    await session.ask("Go.")
+    tools = shelf()
+    async with open_store(db) as store:
+        assert (await replay(store, session.id, session.config.replace(tools=tools))).same
+        tools.specs = (*tools.specs[:7], ToolSpec("tool7", "Moved.", SCHEMA), *tools.specs[8:])
+        assert not (await replay(store, session.id, session.config.replace(tools=tools))).same
+    assert tools.ran == []
 
 
 def test_the_commands_show_the_tools_that_were_sent(db):

@@ -55,6 +55,12 @@ def test_waiting_calls_and_subagents_survive_their_hardest_faults(tmp_path):
     assert (faults["All"]["Struck"], faults["All"]["Failed"]) == (len(names), 0)
 
 
+def test_found_tools_and_cleared_results_survive_kills(tmp_path):
+    name = "savings/anthropic/kill:after:9+kill:after:3"
+    case = campaign(tmp_path, "--case", name)["Faults"][name]
+    assert (case["Kills"], case["Failed"]) == (2, 0)
+
+
 @pytest.fixture(scope="module")
 def with_hooks(tmp_path_factory):
     """The report on each scenario that has hooks, killed where a decision is saved or just lost."""
