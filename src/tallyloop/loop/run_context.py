@@ -89,6 +89,7 @@ class LiveRunContext(RunContext):
 
     @property
     def history(self) -> Sequence[Message]:
+        self._runtime.note_read_of_history()
         return DetachedHistory(self._state.history)
 
     @property

@@ -179,6 +179,9 @@ class Runtime:
     def note_lack_of_deps(self) -> None:
         """Hear that a function has read `deps`, and that there are none. Only a replay cares."""
 
+    def note_read_of_history(self) -> None:
+        """Hear that a function has read the history. Only a replay cares."""
+
     def bounds(self) -> list[Bound]:
         """Return the budgets that the next request must fit: this run's, and those above it."""
         state = self.journal.state

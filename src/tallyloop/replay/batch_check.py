@@ -172,7 +172,10 @@ async def _confirmed(
     async def check() -> Finding | None:
         fates, lacked_deps = plans.pop(0)
         runtime.notes.lacked_deps = call.id in lacked_deps
-        return _compare_fates(call, recorded, fates[call.id])
+        finding = _compare_fates(call, recorded, fates[call.id])
+        if finding and finding.kind is DifferenceKind.APPROVAL:
+            return finding._replace(is_about_settings=runtime.is_approval_changed(call.name))
+        return finding
 
     what = f"What before_tool or an approval function decides on {excerpt(call.name, 80)}"
     return await runtime.notes.confirmed(what, check)

@@ -10,6 +10,7 @@ The file is JSON Lines in UTF-8, so that a diff shows one line for each entry:
 
 `version` is that of this layout, and `format` that of the records, which are written as a store
 keeps them. Each image or document is there once. The last line shows that the file is whole.
+A redacted file also says which entries were changed, and where its prompts have gaps.
 Every later release must open every version that has been released.
 """
 
@@ -18,7 +19,7 @@ import re
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -30,6 +31,7 @@ from tallyloop.core.limits import MIB
 from tallyloop.core.messages import Value
 from tallyloop.core.text import decode_text_file, excerpt
 from tallyloop.loop.ids import new_id
+from tallyloop.replay.gaps import Gap, Gaps
 from tallyloop.replay.recording import Recording
 from tallyloop.store import file_codec
 
@@ -55,13 +57,15 @@ class _Version(Value, frozen=True):
 
 
 class _Line(Value, frozen=True):
-    """Any line. One that has none of these fields is an entry."""
+    """Any line. An entry has none of these fields, or only `files`."""
 
     session: str | None = None
     journal: str | None = None
     redacted: tuple[int, ...] = ()
+    gaps: dict[str, tuple[Gap, ...]] | None = None
     file: str | None = None
     base64: bytes | None = None
+    files: Any = None
     end: bool = False
 
 
@@ -97,6 +101,8 @@ def _lines_of(recording: Recording) -> Iterator[bytes]:
             line, used = file_codec.encode(entry)
             files.update({file.digest: file.data for file in used})
             yield line
+    if recording.gaps:
+        yield codec.dumps(_Line(gaps=dict(recording.gaps)))
     for digest, data in files.items():
         yield codec.dumps(_Line(file=digest, base64=data))
     yield codec.dumps(_Line(end=True))
@@ -180,8 +186,8 @@ def _require_known_version(start: bytes, path: FilePath) -> None:
     version = _version_in(start)
     if version is None:
         raise InputError(
-            f"{path} does not begin as a recording does. "
-            "Make one with `tallyloop export ID --format recording`."
+            f"{path} does not begin as a recording does: it is another kind of file, or its first "
+            "line has been edited. Make one with `tallyloop export ID --format recording`."
         )
     if version.version > VERSION or version.format > r.FORMAT:
         raise InputError(f"{path} was exported by a newer tallyloop. Upgrade to open it.")
@@ -219,6 +225,7 @@ class _Reader:
         self._session: str | None = None
         self._journals: dict[str, list[tuple[int, bytes]]] = {}
         self._redacted: dict[str, frozenset[int]] = {}
+        self._gaps: Gaps = {}
         self._files: dict[str, bytes] = {}
         self._has_ended = False
 
@@ -237,11 +244,17 @@ class _Reader:
             self._journals[line.journal] = []
             if line.redacted:
                 self._redacted[line.journal] = frozenset(line.redacted)
+        elif line.gaps is not None:
+            if any(min(gap) < 0 for gaps in line.gaps.values() for gap in gaps):
+                raise ValueError("a number in it is negative")
+            self._gaps = line.gaps
         elif line.file is not None and line.base64 is not None:
             if sha256(line.base64).hexdigest() != line.file:
                 raise ValueError("this image or document has been changed")
             self._files[line.file] = line.base64
         elif self._journals:
+            if line.files is not None:  # A store has this key first, and a JSON tool may move it.
+                text = codec.dumps({"files": line.files} | codec.loads(text, codec.ANY))
             next(reversed(self._journals.values())).append((number, text))
         else:
             raise ValueError("this line belongs to no journal")
@@ -250,7 +263,7 @@ class _Reader:
         if self._session is None or self._session not in self._journals:
             raise ValueError("the session's own journal is missing")
         journals = {each: tuple(self._entries(lines)) for each, lines in self._journals.items()}
-        return Recording(self._session, journals, self._redacted)
+        return Recording(self._session, journals, self._redacted, self._gaps)
 
     def _entries(self, lines: list[tuple[int, bytes]]) -> Iterator[r.Entry]:
         state = fold(())

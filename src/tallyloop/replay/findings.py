@@ -23,6 +23,7 @@ class Finding(NamedTuple):
     recorded: str
     now: str
     seq: int | None = None  # By default it is the first of the entries that were checked.
+    is_about_settings: bool = False  # It would be found whatever the conversation's text was.
 
 
 class Notes:
@@ -33,6 +34,8 @@ class Notes:
         step: The step that is being checked.
         at: When that step was recorded, in Unix milliseconds.
         lacked_deps: Whether a function has asked for `deps` that were not given.
+        read_history: Whether a function has read the history during the present check.
+        read_labels: Whether one has read the labels.
     """
 
     def __init__(self) -> None:
@@ -40,6 +43,7 @@ class Notes:
         self.step = 1
         self.at = 0
         self.lacked_deps = False
+        self.read_history = self.read_labels = False
         self._unchecked: dict[tuple[str, str], Unchecked] = {}
 
     @property

@@ -100,7 +100,8 @@ def _lacking(methods: Sequence[Method], changed_by: Sequence[str], thing: str) -
     for name in changed_by:
         if name not in names:
             summary = f"The hook {name} changed this {thing}, and has been removed or renamed."
-            return Finding(DifferenceKind.HOOK, summary, "\n".join(changed_by), "\n".join(names))
+            was, now = "\n".join(changed_by), "\n".join(names)
+            return Finding(DifferenceKind.HOOK, summary, was, now, is_about_settings=True)
     return None
 
 

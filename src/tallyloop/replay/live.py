@@ -109,7 +109,7 @@ async def go_live(
         async with session:
             if on_fork is not None:
                 await on_fork(session)
-            outcomes, error = await _run(session, wanted, outputs, cancel)
+            outcomes, error = await _run(session, point, wanted, outputs, cancel)
         fork = await read_recording(session.store, session.id)
     served, ran, refused = _calls_in(fork)
     return LiveReport(
@@ -187,14 +187,18 @@ async def _store_fork(
 
 
 async def _run(
-    session: Session, starts: list[r.Entry], outputs: list[Any], cancel: CancelToken | None
+    session: Session,
+    point: Point,
+    starts: list[r.Entry],
+    outputs: list[Any],
+    cancel: CancelToken | None,
 ) -> tuple[tuple[RunOutcome, ...], AgentInteractionError | None]:
     """Make a run for each start, until one pauses, meets a limit or fails."""
     outcomes: list[RunOutcome] = []
     for start, output in zip(starts, outputs, strict=True):
         record = start.record
         try:
-            if type(record) is not r.InputAppended:
+            if start.seq == point.seq or type(record) is not r.InputAppended:
                 outcome = await session.resume(cancel, output=output)
             elif record.changed_by:  # A hook has rewritten it, and must not do so twice.
                 await session.add(record.message)

@@ -10,6 +10,7 @@ from tallyloop.core.limits import require_count
 from tallyloop.core.messages import AssistantMessage, ToolStatus
 from tallyloop.core.restriction import RecordedCall
 from tallyloop.core.state import AgentState, Phase
+from tallyloop.replay.cursor import begins_turn
 from tallyloop.replay.recording import Recording
 from tallyloop.replay.report import Difference
 
@@ -47,7 +48,7 @@ def _points_in(entries: Sequence[r.Entry]) -> list[Point]:
         kind = type(entry.record)
         if kind is r.Replied:
             step += 1
-        if kind is r.InputAppended:
+        if begins_turn(entry.record):
             turn += 1
             points[turn, step] = Point(turn, step, before.seq, has_input=True)
         elif kind is r.Answered:  # A final tool's result took the place of the reply.
@@ -58,7 +59,7 @@ def _points_in(entries: Sequence[r.Entry]) -> list[Point]:
             is_sent_back = kind in (r.AnswerRejected, r.OutputRequested) and isinstance(
                 before.history[-1], AssistantMessage
             )
-            if is_due or is_sent_back:
+            if is_due or is_sent_back or kind is r.InputAppended:  # That input steers the run.
                 points[turn, step] = Point(turn, step, entry.seq, has_input=False)
     return list(points.values())
 
@@ -133,8 +134,7 @@ def inputs_from(entries: Sequence[r.Entry], point: Point) -> list[r.Entry]:
 
 def run_at(entries: Sequence[r.Entry], seq: int) -> r.RunStarted | None:
     """Return the start of the run that entry `seq` is part of, or that answers its input."""
-    record = entries[seq - 1].record
-    if type(record) is r.InputAppended and not record.steers:
+    if begins_turn(entries[seq - 1].record):
         positions = range(seq, len(entries))
     else:
         positions = range(seq - 1, -1, -1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tallyloop.core import records as r
 from tallyloop.core.messages import File
 from tallyloop.core.usage import CallRow, Totals
+from tallyloop.replay.gaps import Gaps
 from tallyloop.store import sessions
 from tallyloop.store.file_codec import files_in
 from tallyloop.store.sql import Transaction
@@ -27,11 +28,13 @@ class Recording:
         journals: Its journal and those of its sub-agents, by their sessions' ids. A sub-agent's id
             is that of the tool call that ran it. A forgotten session's journal is empty.
         redacted: For each session, the numbers of the entries that `redact_recording` has changed.
+        gaps: Where it has changed prompts and schemas, so that a replay can compare the rest.
     """
 
     session: str
     journals: Mapping[str, tuple[r.Entry, ...]] = field(repr=False)
     redacted: Mapping[str, frozenset[int]] = field(default_factory=dict, repr=False)
+    gaps: Gaps = field(default_factory=dict, repr=False)
 
     @property
     def files(self) -> list[File]:

@@ -32,6 +32,7 @@ from tallyloop.core.restriction import RecordedCall, ToolRestriction
 from tallyloop.core.usage import CallRow
 from tallyloop.core.view import View
 from tallyloop.core.waiting import Decision
+from tallyloop.replay.gaps import Gap, Gaps, find_gaps, key_of, texts_in
 from tallyloop.replay.recording import Recording
 from tallyloop.replay.redactor import Redact, Redactor
 
@@ -106,7 +107,31 @@ def redact_recording(
         journals[sessions[session]] = tuple(journal)
         if changed:
             redacted[sessions[session]] = frozenset(changed)
-    return Recording(sessions[recording.session], journals, redacted)
+    return Recording(sessions[recording.session], journals, redacted, _gaps_in(recording, redactor))
+
+
+def _gaps_in(recording: Recording, redactor: Redactor) -> Gaps:
+    """Return the gaps that redaction leaves in the texts that come from the configuration."""
+    texts: dict[str, None] = {}
+    for entries in recording.journals.values():
+        for entry in entries:
+            if isinstance(entry.record, r.PrefixChanged | r.Forked):
+                texts.update(dict.fromkeys(texts_in(entry.record.prefix)))
+            elif isinstance(entry.record, r.RunStarted | r.HandoffMade):
+                texts.update(dict.fromkeys(texts_in(entry.record.output)))
+    gaps = dict(recording.gaps)
+    for text in texts:
+        redacted = redactor.redact(text)
+        if redacted == text:
+            continue
+        key, found = key_of(redacted), find_gaps(text, redacted)
+        if key_of(text) in recording.gaps or gaps.get(key, found) != found:
+            # It was redacted before, or it stands for several originals, so all of it is a gap.
+            known = (*recording.gaps.get(key_of(text), ()), *gaps.get(key, ()))
+            spaces = len(redacted.split()) + sum(gap.spaces + 1 for gap in (*known, *found))
+            found = (Gap(0, len(redacted), spaces),)
+        gaps[key] = found
+    return gaps
 
 
 def _names_in(recording: Recording) -> set[str]:

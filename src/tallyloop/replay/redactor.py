@@ -7,6 +7,7 @@ function removes anywhere are noted, and are removed beside every gap too.
 
 import json
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -28,6 +29,7 @@ _PAGE_FRAME = re.compile(r"\[(?:offset [0-9]|Characters [0-9]|There is more\.)[^
 _GAP = re.compile(rf"(\[\.\.\. [^\[\]]*\]|\.\.\.|…|{_PAGE_FRAME.pattern})")
 # A shorter piece of a word is taken for part of a secret only if the next word is one too.
 _LEAST_CHARS = 3
+_LONG_WORD = 100
 
 
 def redact_patterns(*patterns: str | re.Pattern[str]) -> Redact:
@@ -135,15 +137,15 @@ class Redactor:
 
     def _without_secret_start(self, piece: str) -> str:
         words = [match for match in _WORD.finditer(piece) if match[1]]
-        count = self._count_secret([word[0] for word in words])
+        count = self._count_secret([word[0] for word in words], is_start=True)
         return PLACEHOLDER + piece[words[count - 1].end() :] if count else piece
 
     def _without_secret_end(self, piece: str) -> str:
         words = [match for match in _WORD.finditer(piece) if match[1]]
-        count = self._count_secret([word[0] for word in reversed(words)])
+        count = self._count_secret([word[0] for word in reversed(words)], is_start=False)
         return piece[: words[-count].start()] + PLACEHOLDER if count else piece
 
-    def _count_secret(self, words: Sequence[str]) -> int:
+    def _count_secret(self, words: Sequence[str], *, is_start: bool) -> int:
         """Return how many words, from a gap onward, are of a secret. The first may be a part."""
         if not words:
             return 0
@@ -152,11 +154,31 @@ class Redactor:
             count += 1
         if count > 1 or words[0] in self._secret_words:
             return count
-        return 1 if len(words[0]) >= _LEAST_CHARS and words[0] in self._all_secret_words else 0
+        part = words[0]
+        if len(part) < _LEAST_CHARS:
+            return 0
+        if len(words) == 1 and len(part) > _LONG_WORD:  # It may be a page from a word's middle.
+            return int(any(part in word for word in self._long_words))
+        if is_start:
+            return int(_begins_any(part[::-1], self._sorted_backwards))
+        return int(_begins_any(part, self._sorted))
 
     @cached_property
-    def _all_secret_words(self) -> str:
-        return " ".join(self._secret_words)
+    def _sorted(self) -> list[str]:
+        return sorted(self._secret_words)
+
+    @cached_property
+    def _sorted_backwards(self) -> list[str]:
+        return sorted(word[::-1] for word in self._secret_words)
+
+    @cached_property
+    def _long_words(self) -> list[str]:
+        return [word for word in self._secret_words if len(word) > _LONG_WORD]
+
+
+def _begins_any(start: str, sorted_words: list[str]) -> bool:
+    at = bisect_left(sorted_words, start)
+    return at < len(sorted_words) and sorted_words[at].startswith(start)
 
 
 def _words(text: str) -> Iterable[str]:

@@ -181,11 +181,11 @@ class ReplayReport:
 
 def _unified_diff(recorded: str, now: str) -> str:
     old, new = recorded.split("\n"), now.split("\n")
-    first = _common_length(old, new)
+    first = common_length(old, new)
     start = max(first - _CONTEXT_LINES, 0)
     column = 0
     if first < min(len(old), len(new)):
-        column = _common_length(old[first], new[first])
+        column = common_length(old[first], new[first])
 
     end = start + _LINES_COMPARED
     lines = list(difflib.unified_diff(old[start:end], new[start:end], n=_CONTEXT_LINES))[2:]
@@ -195,7 +195,8 @@ def _unified_diff(recorded: str, now: str) -> str:
     return "\n".join(["--- recorded", "+++ now", *shown]) if lines else ""
 
 
-def _common_length(first: str | list[str], second: str | list[str]) -> int:
+def common_length(first: str | list[str], second: str | list[str]) -> int:
+    """Return how many items the two have in common at their start."""
     unequal = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(unequal, min(len(first), len(second)))
 

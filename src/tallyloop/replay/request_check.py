@@ -30,6 +30,7 @@ from tallyloop.replay.limit_check import GOES_ON
 from tallyloop.replay.models import StandInModel
 from tallyloop.replay.output_check import note_unknown_type
 from tallyloop.replay.prefix_check import compare_prefixes
+from tallyloop.replay.redacted import Redactions
 from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.runtime import ReplayRuntime
 from tallyloop.replay.wording import message_text, messages_text
@@ -145,9 +146,10 @@ class RequestCheck:
         prefix: Today's form of the prefix, as of the last request that was checked.
     """
 
-    def __init__(self, cursor: Cursor, *, is_bound_above: bool) -> None:
+    def __init__(self, cursor: Cursor, redactions: Redactions, *, is_bound_above: bool) -> None:
         self.prefix: PromptPrefix | None = None
         self._cursor = cursor
+        self._redactions = redactions
         self._is_bound_above = is_bound_above
         self._recorded_prefix: PromptPrefix | None = None
         records = (entry.record for entry in cursor.entries)
@@ -280,7 +282,7 @@ class RequestCheck:
         old = recorded.state.prefix
         if old is self._recorded_prefix and now is self.prefix:
             return None
-        finding = compare_prefixes(old, now)
+        finding = compare_prefixes(self._redactions.filled_prefix(old, now), now)
         if finding is None:
             self._recorded_prefix, self.prefix = old, now
             return None
@@ -321,6 +323,8 @@ class RequestCheck:
             return "The policy had a summary written, and the journal has only what it made of it."
         if self._cursor.started.format == 1 and any(isinstance(each, _SHAPING) for each in records):
             return "The release that wrote format 1 sized and worded them in its own way."
+        if self._redactions.has_changed_sizes:
+            return self._redactions.why_sizes_are_unsure(recorded.entries, runtime.journal.written)
         if isinstance(model, StandInModel) and model.is_configured:
             return ""
         advice = f"Give the configuration {spec_of(model)} to check them."

@@ -104,6 +104,7 @@ class ReplayRuntime(Runtime):
         self.run_labels: dict[str, str] = {}
         self.knows_type = True
         self._recorded_system = ""
+        self._recorded_tools: tuple[ToolSpec, ...] = ()
         harmless = config.replace(
             model=None,
             fallback=(),
@@ -138,11 +139,16 @@ class ReplayRuntime(Runtime):
 
     def expect(self, recorded: PromptPrefix, format: int) -> None:
         """Give the stand-ins the recorded prefix, for whatever they cannot work out."""
-        self._recorded_system = recorded.system
+        self._recorded_system, self._recorded_tools = recorded.system, recorded.tools
         self.tools.expect(recorded, has_marks=format > 1)
         self.advertiser.expect(recorded, has_marks=format > 1)
         if isinstance(self.components, _PartlyListed):
             self.components.recorded = recorded
+
+    def is_approval_changed(self, tool: str) -> bool:
+        """Say whether a tool has gained or lost its `approval` since the recorded request."""
+        then = any(spec.approval for spec in self._recorded_tools if spec.name == tool)
+        return then != any(spec.approval for spec in self.tools.specs if spec.name == tool)
 
     async def _system(self, context: RunContext) -> Any:
         """Return what the `system` function says, or the recorded text if that proves nothing."""
@@ -178,6 +184,7 @@ class ReplayRuntime(Runtime):
         return self.journal.state.run.output  # The next step checks the type of the answer.
 
     def labels(self) -> dict[str, str]:
+        self.notes.read_labels = True
         return self.run_labels
 
     def answer_form(self) -> tuple[output.OutputFormat, output.OutputParser | None]:
@@ -188,6 +195,9 @@ class ReplayRuntime(Runtime):
 
     def note_lack_of_deps(self) -> None:
         self.notes.lacked_deps = True
+
+    def note_read_of_history(self) -> None:
+        self.notes.read_history = True
 
     def emit(self, event: Event) -> None:
         return

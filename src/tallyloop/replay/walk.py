@@ -22,6 +22,7 @@ from tallyloop.replay.cursor import Cursor, begins_turn
 from tallyloop.replay.findings import Finding, Notes
 from tallyloop.replay.output_check import GivenTypes, check_output
 from tallyloop.replay.recording import Recording
+from tallyloop.replay.redacted import Redactions
 from tallyloop.replay.reply_check import check_reply
 from tallyloop.replay.report import Difference, DifferenceKind
 from tallyloop.replay.request_check import RequestCheck, preparation_length
@@ -73,7 +74,10 @@ class Walk:
         self._given = given
         self._runtimes: dict[str | None, ReplayRuntime] = {}
         self._cursor = Cursor(replay.recording.journals[trace.session_id])
-        self._requests = RequestCheck(self._cursor, is_bound_above=is_bound_above)
+        self._redactions = Redactions(
+            replay.recording, trace.session_id, self._cursor, replay.notes
+        )
+        self._requests = RequestCheck(self._cursor, self._redactions, is_bound_above=is_bound_above)
         self._binds = is_bound_above or _has_budget(self._cursor.entries)
         # A changed schema is reported at the end of its run, unless an answer no longer parses.
         self._changed_output: Difference | None = None
@@ -224,6 +228,7 @@ class Walk:
         cursor, notes = self._cursor, self._notes
         state = cursor.state
         notes.session, notes.step = self._trace.session_id, step
+        notes.read_history = notes.read_labels = False
         notes.at = cursor.entries[cursor.position].at
         name = state.agent if state.agent in self._agents else self._config.name
         runtime = self._runtimes.get(name)
@@ -249,7 +254,7 @@ class Walk:
         self, finding: Finding | None, seq: int, runtime: ReplayRuntime
     ) -> Difference | None:
         """Return a finding with its place, which is entry `seq` unless it names another."""
-        if finding is None:
+        if finding is None or self._redactions.excuses(finding, seq, runtime):
             return None
         return Difference(
             kind=finding.kind,

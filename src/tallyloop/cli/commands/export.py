@@ -80,7 +80,7 @@ def _export_recording(
     if patterns:
         recording = replay.redact_recording(recording, redact)
         if not recording.redacted:
-            write_warning("The patterns matched nothing, so nothing was redacted.")
+            write_warning("The patterns matched nothing, so no text was redacted.")
     if not files:
         recording = replay.redact_recording(recording, files=False)
     elif patterns and any(not isinstance(f, Document) or f.is_pdf for f in recording.files):
