@@ -6,6 +6,7 @@ from typing import get_args
 from urllib.parse import unquote
 
 import pytest
+from cache_rig import CLAUDE, caching_model
 from report_rig import MARKUP, PIXEL, PRICE, eventful, get, metered, read_log, refund
 from timeline_rig import (
     ARABIC,
@@ -393,3 +394,16 @@ async def test_cost_is_divided_by_agent_and_into_billed_and_computed(db):
     assert " ".join(table.split()).endswith(
         "lead 2 2,000,000 - $6.00 $6.00 finderSub-agent 1 11 $0.250 - $0.250"
     )
+
+
+async def test_a_cache_miss_is_shown_at_its_call_with_its_cause_and_the_total(db):
+    model, rules = caching_model(lambda request: "Seen.", CLAUDE), "Follow the rules. " * 700
+    for system in (rules, rules, rules, "<b id=planted>" + rules):
+        await Session(model, system=system, store=db, id="s").ask("Look.")
+    [miss] = (await reports.explain(open_store(db), "s")).cache_misses
+    page, cost = await shown(db), reports.format_cost(miss.cost)
+    assert_in_order(page, "The system prompt changed", "Call 4", "Cache miss", miss.detail)
+    assert f"Cache miss: system, ~{cost}" in page.text
+    assert f"1 call missed the prompt cache, which cost ~{cost} more." in page.text
+    assert "<b id=planted>" in miss.detail
+    assert not any(tag.get("id") == "planted" for tag in page.tags)
