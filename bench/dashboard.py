@@ -1,4 +1,4 @@
-"""The dashboard's overview of a million calls: its time, its memory, and a writer beside it."""
+"""The dashboard with a million calls: its pages' time and memory, and a writer beside them."""
 
 import asyncio
 import re
@@ -15,8 +15,8 @@ import psutil
 from contenders import OURS
 from report import Table, Target, figure, spread
 
-from tallyloop import Session
-from tallyloop.testing import Reply, ScriptedModel
+from tallyloop import Session, open_store
+from tallyloop.testing import Reply, ScriptedModel, call
 
 PLAIN_SCAN = (
     "SELECT count(*), sum(input_tokens), sum(output_tokens), sum(cache_read_tokens), "
@@ -31,7 +31,8 @@ CALLS = f"""{NUMBERS} INSERT INTO ledger (
     cache_write_tokens, reasoning_tokens, cost, duration_ms, first_token_ms, response_id, raw_usage,
     prior_input, tool_calls, run_status
 ) SELECT
-    printf('%021d', i), printf('%021d', i / 20), printf('%021d', i / 20), printf('%021d', i / 5),
+    printf('%019d%02d', i / 20, i % 20),
+    printf('%021d', i / 20), printf('%021d', i / 20), printf('%021d', i / 5),
     'openai', 'model-' || (i / 20 % 4), 'turn', 1, 0, 200000, :since + i * {SPAN_MS} / :count,
     json_object('customer', 'c' || (i / 20 % 50)), iif(i % 97, 'ok', 'failed'),
     iif(i % 97, 'provider', 'estimate'), 1000 + i % 20 * 900, 200, i % 20 * 800, 0, 10,
@@ -39,25 +40,69 @@ CALLS = f"""{NUMBERS} INSERT INTO ledger (
     json_object('input_tokens', 1000 + i % 20 * 900, 'output_tokens', 200),
     i % 20 * 900, i % 5 < 4, iif(i % 5, NULL, 'end_turn')
 FROM n"""
-SESSIONS = """INSERT INTO sessions (id, root, created_at, updated_at, phase)
-    SELECT session, session, min(started_at), max(started_at), 'finished' FROM ledger GROUP BY 1"""
+SESSIONS = """INSERT INTO sessions (
+    id, root, search_id, created_at, updated_at, active_at, phase, resting_phase, title,
+    title_position, seq
+) SELECT
+    session, session, session, min(started_at), max(started_at), max(started_at), 'finished',
+    'finished', 'Where is order ' || (0 + session) || '?', 0, :entries
+FROM ledger GROUP BY 1"""
+LABELS = (
+    "INSERT INTO session_labels SELECT key, 'customer', 'c' || (id % 50), active_at FROM sessions"
+)
+TEXTS = """INSERT INTO session_texts SELECT key, position, text || ' order ' || (0 + id) || '.'
+    FROM sessions CROSS JOIN pattern.session_texts"""
+# The ids of the pattern's calls start with "@", which stands for the number of the session.
+JOURNALS = """INSERT INTO journal SELECT s.key, j.seq, j.id, s.updated_at,
+    CAST(replace(CAST(j.record AS TEXT), '@', substr(s.id, 3)) AS BLOB)
+    FROM sessions s CROSS JOIN pattern.journal j"""
+WORDS = "The parcel left the depot on Monday, and the courier has not scanned it since. "
 
 
 def session_in(path):
     return Session(ScriptedModel(lambda _: Reply("done", usage=None)), store=path)
 
 
+def track(parcel: int) -> str:
+    """Say where a parcel is."""
+    return WORDS * 5
+
+
+def stock(item: int) -> str:
+    """Say how many of an item are left."""
+    return "12"
+
+
+async def write_pattern(path):
+    """Writes the conversation that every session has, and returns its number of entries."""
+    turn = [*[call("track", parcel=1), call("stock", item=2)] * 2, WORDS * 3]
+    session = Session(ScriptedModel(turn * 4), tools=[track, stock], store=path)
+    for _ in range(4):
+        await session.ask(WORDS)
+    calls = await open_store(path).calls()
+    with closing(sqlite3.connect(path)) as db, db:
+        for number, row in enumerate(calls):
+            rename = "UPDATE journal SET record = replace(CAST(record AS TEXT), ?, ?)"
+            db.execute(rename, (row.id, f"@{number:02}"))
+        return db.execute("SELECT count(*) FROM journal").fetchone()[0]
+
+
 def fill(path, count):
-    """Only the ledger and the sessions are filled. The overview reads six records of a journal."""
+    """Fills the ledger, the index and the journals, which are copies of one real session's."""
 
     async def create():
         async with session_in(path):
             pass
 
     asyncio.run(create())
-    with closing(sqlite3.connect(path)) as db, db:
-        db.execute(CALLS, {"count": count, "since": round(time.time() * 1000) - SPAN_MS})
-        db.execute(SESSIONS)
+    entries = asyncio.run(write_pattern(pattern := f"{path}.pattern"))
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA synchronous = OFF")
+        db.execute("ATTACH ? AS pattern", (pattern,))
+        values = {"count": count, "since": round(time.time() * 1000) - SPAN_MS, "entries": entries}
+        for statement in (CALLS, SESSIONS, LABELS, TEXTS, JOURNALS):
+            with db:
+                db.execute(statement, values)
 
 
 def scan(path):
@@ -105,11 +150,50 @@ async def writes_during(path, work):
     return runs, task.result()[1]
 
 
+# Each page, and something that it must show. Only the oldest session has the first search's words.
+PAGES = {
+    "A search that finds one session": ("sessions?q=order+0.", "Where is order 0?"),
+    "A search that finds all, by cost": ("sessions?q=parcel&order=cost", "Next"),
+    "Tools": ("tools", "track"),
+}
+
+
+def other_pages(path, repeats):
+    """Each page's times beside a plain scan's, and the peak memory of a server of its own."""
+    results = {}
+    for name, (address, expected) in PAGES.items():
+        with ui(path) as (url, pid):
+            runs = []
+            for _ in range(repeats):
+                (_, plain), (page, whole) = clocked(scan, path), clocked(fetch, url + address)
+                assert expected in page, name
+                runs.append({"scan": plain, "page": whole})
+            results[name] = runs, peak_bytes(pid)
+    return results
+
+
+def other_figures(by_count):
+    rows = [
+        [name, f"{count:,}", *(spread(runs, key, 1000) for key in runs[0]), figure(peak / 1e6)]
+        for count, results in by_count.items()
+        for name, (runs, peak) in results.items()
+    ]
+    columns = ["Page", "Calls", "Plain scan, ms", "Page, ms", "Peak memory, MB"]
+    yield Table("The dashboard's search and tools", columns, rows)
+    (_, smaller), (count, larger) = by_count.items()
+    for name, (runs, peak) in larger.items():
+        ratio = median(run["page"] / run["scan"] for run in runs)
+        yield Target(f"{name}, with {count:,} calls ÷ a plain scan", ratio, "at most", 3)
+        growth = peak / smaller[name][1]
+        yield Target("Its peak memory ÷ that for a tenth of the calls", growth, "at most", 1.1)
+
+
 def overview(rig):
-    rows, peaks = [], []
+    rows, peaks, others = [], [], {}
     for count in (rig.sized(100_000), rig.sized(1_000_000)):
         with rig.trial(OURS) as trial:
             fill(path := Path(trial.folder) / "store.db", count)
+            others[count] = other_pages(path, rig.repeats or 7)
             with ui(path) as (url, pid):
                 runs = []
                 for _ in range(rig.repeats or 7):  # the dashboard keeps no figure between requests
@@ -135,3 +219,4 @@ def overview(rig):
     yield Target(
         "A writer's slowest run beside it ÷ its time", max(beside) / rendering, "under", 0.25
     )
+    yield from other_figures(others)

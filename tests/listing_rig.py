@@ -101,9 +101,10 @@ def unindex(location, condition="TRUE"):
         location,
         f"DELETE FROM session_labels WHERE session IN ({keys})",
         f"DELETE FROM session_texts WHERE session IN ({keys})",
+        f"DELETE FROM callless_runs WHERE session IN ({keys})",
         "UPDATE sessions SET active_at = NULL, resting_phase = NULL, search_id = NULL, "
         "title = NULL, title_position = NULL, pending = NULL, end_kind = NULL, "
-        f"end_detail = NULL WHERE {condition}",
+        f"end_detail = NULL, caps = NULL WHERE {condition}",
     )
 
 

@@ -86,6 +86,7 @@ async def decided(store):
     await s.approve()
     await s.resume(output=Answer)
 
+    await session(store, "unaffordable", limits=t.Limits(max_tokens=1)).ask("go")
     await session(store, "erased", "said").ask("say")
     await t.forget(store, "erased")
 

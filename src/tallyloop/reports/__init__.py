@@ -5,6 +5,8 @@ agree. Each function takes a `Store` and only reads it. Most also take a `Select
 
 - `total`, `breakdown`, `series`, `calls` and `csv_text` add up or list the ledger's rows.
 - `explain` and `by_tool` read journals too, to say what caused the tokens.
+- `find_sessions` and `count_sessions` search the sessions, including those that made no call.
+- `cap_usage` and `runs_without_calls` say what spending caps have allowed and refused.
 - `ranked_sessions`, `latest_sessions`, `paused_sessions` and `session_headings` list sessions.
 - `filter_choices`, `change_marker`, `has_calls` and the `format_` functions help to display them.
 - `parse_time` reads a time as a person types it.
@@ -16,8 +18,15 @@ from tallyloop.reports.analysis import SessionAnalysis
 from tallyloop.reports.annotations import Annotations, Milestone, annotations_of
 from tallyloop.reports.attribution import Explanation, Ranking, Remainder, explain
 from tallyloop.reports.cache_misses import CacheMiss, MissCause
+from tallyloop.reports.caps import CapUsage, cap_usage
 from tallyloop.reports.choices import FilterChoices, filter_choices
 from tallyloop.reports.export import csv_text
+from tallyloop.reports.finding import (
+    FoundSessions,
+    count_sessions,
+    find_sessions,
+    runs_without_calls,
+)
 from tallyloop.reports.formatting import (
     format_arguments,
     format_cost,
@@ -26,7 +35,7 @@ from tallyloop.reports.formatting import (
     format_percent,
     format_short,
 )
-from tallyloop.reports.polling import change_marker, has_calls
+from tallyloop.reports.polling import change_marker, has_calls, has_sessions
 from tallyloop.reports.queries import (
     DIMENSIONS,
     Breakdown,
@@ -61,10 +70,12 @@ __all__ = [
     "Breakdown",
     "CacheMiss",
     "CallItem",
+    "CapUsage",
     "Cause",
     "EventItem",
     "Explanation",
     "FilterChoices",
+    "FoundSessions",
     "Group",
     "Mark",
     "MessageItem",
@@ -89,10 +100,13 @@ __all__ = [
     "breakdown",
     "by_tool",
     "calls",
+    "cap_usage",
     "change_marker",
+    "count_sessions",
     "csv_text",
     "explain",
     "filter_choices",
+    "find_sessions",
     "format_arguments",
     "format_cost",
     "format_count",
@@ -101,10 +115,12 @@ __all__ = [
     "format_percent",
     "format_short",
     "has_calls",
+    "has_sessions",
     "latest_sessions",
     "parse_time",
     "paused_sessions",
     "ranked_sessions",
+    "runs_without_calls",
     "series",
     "session_headings",
     "total",

@@ -54,3 +54,15 @@ async def has_calls(store: Store) -> bool:
         store, lambda db: db.execute("SELECT 1 FROM ledger LIMIT 1").fetchone()
     )
     return row is not None
+
+
+async def has_sessions(store: Store) -> bool:
+    """Returns whether any session has a record or a call. A run may end before it makes a call.
+
+    Raises:
+        StoreError: The store cannot be read.
+    """
+    query = "SELECT 1 FROM sessions WHERE seq > 0 LIMIT 1"
+    return await has_calls(store) or bool(
+        await read_internal(store, lambda db: db.execute(query).fetchone())
+    )

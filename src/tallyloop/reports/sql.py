@@ -41,7 +41,7 @@ _SUMS_BY_NAME = {
     **{f"estimated_{name}": f"sum({name}) {_ESTIMATED}" for name in _TOKEN_COLUMNS},
 }
 _SUMS = ", ".join(_SUMS_BY_NAME.values())
-_SUM_NAMES = (*_SUMS_BY_NAME, "billed_calls", "billed_cost", "searches")
+SUM_NAMES = (*_SUMS_BY_NAME, "billed_calls", "billed_cost", "searches")
 
 
 def sum_columns(db: Transaction) -> str:
@@ -51,7 +51,7 @@ def sum_columns(db: Transaction) -> str:
 
 def tally_of(columns: Sequence[Any]) -> Tally:
     """Makes a tally from the `sum_columns`. In SQL, a sum of no rows is null."""
-    sums = dict(zip(_SUM_NAMES, columns, strict=True))
+    sums = dict(zip(SUM_NAMES, columns, strict=True))
     return Tally(
         calls=sums["calls"],
         usage=Usage(*(sums[name] or 0 for name in _TOKEN_COLUMNS)),

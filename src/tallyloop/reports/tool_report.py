@@ -1,18 +1,31 @@
 """Adds up what each tool's schema and results caused, across many sessions."""
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
 
 from tallyloop.core.messages import Value
-from tallyloop.core.usage import usd_text
-from tallyloop.reports import queries
-from tallyloop.reports.attribution import analyse_sessions
+from tallyloop.core.usage import CallRow, Totals, usd_text
+from tallyloop.reports import queries, sampling
+from tallyloop.reports.allocation import apportion
+from tallyloop.reports.analysis import SessionAnalysis
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sessions import ranked_sessions
 from tallyloop.reports.shares import Cause, Share
+from tallyloop.reports.sql import checked_selection, where
 from tallyloop.reports.tally import Tally, add_known
-from tallyloop.store import Store
+from tallyloop.store import Store, ledger, sessions
+from tallyloop.store.sql import Transaction
+from tallyloop.store.store import read_internal
+
+# A selection within both bounds has every journal read, which takes a few seconds at most.
+MOST_SESSIONS_READ = 1000
+MOST_CALLS_READ = 10_000
+# Reading every session must not keep one snapshot of the store open for minutes.
+_SESSIONS_PER_READ = 100
 
 
 class ToolShare(Value, frozen=True):
@@ -72,9 +85,11 @@ class ToolReport(Value, frozen=True):
     Attributes:
         total: The sum of all the selected calls.
         tools: One for each tool, the one with the most input first.
-        sessions: How many sessions were read. Those with the most tokens are taken first.
-        other_tokens: Their input that was not a tool's, such as prompts and replies.
-        unread_tokens: The input of the sessions that were not read.
+        sessions: How many sessions were read.
+        other_tokens: The input that was not a tool's, such as prompts and replies.
+        unread_tokens: The input of the sessions that `most_sessions` left out.
+        sampled: Whether the sessions that were read are a sample, whose figures have been scaled
+            up to `total`. A tool that is behind little of the input and the cost may be missing.
     """
 
     total: Tally
@@ -82,6 +97,7 @@ class ToolReport(Value, frozen=True):
     sessions: int
     other_tokens: int
     unread_tokens: int
+    sampled: bool = False
 
     def as_dict(self) -> dict[str, Any]:
         """Returns the report as `tallyloop explain --json` prints it, with `total` as `usage`."""
@@ -92,51 +108,171 @@ class ToolReport(Value, frozen=True):
 
 
 async def by_tool(
-    store: Store, selection: Selection | None = None, *, most_sessions: int = 200
+    store: Store,
+    selection: Selection | None = None,
+    *,
+    most_sessions: int | None = None,
+    sample: bool = True,
 ) -> ToolReport:
     """Ranks tools by the input that their schemas and results caused in the selected calls.
 
-    The ledger cannot answer this, so journals are read, one session at a time. To bound the time
-    that this takes, only the sessions with the most tokens are read.
+    The ledger cannot answer this, so journals are read, one session at a time. If the selection has
+    over 1,000 sessions or 10,000 calls, up to 60 sessions stand for all of them. Each one's chance
+    of being among those is in proportion to its share of the input and of the cost.
 
     Args:
         store: The store to read.
         selection: The calls to cover. The default is all of them.
-        most_sessions: How many sessions to read at most, each with its sub-agents.
+        most_sessions: If given, only this many sessions are read, each with its sub-agents. They
+            are those with the most tokens, and the rest count as `unread_tokens`.
+        sample: With false, every session is read, however long that takes.
 
     Raises:
         UnknownSession: The selection names a session that the store does not have.
         StoreError: The store cannot be read.
     """
-    selection = selection or Selection()
-    if selection.session:
-        sessions = [selection.session]
-    else:
+    selection = await checked_selection(store, selection)
+    if most_sessions is not None and not selection.session:
         largest = await ranked_sessions(store, selection, order="tokens", limit=most_sessions)
-        sessions = [usage.heading.id for usage in largest]
+        parts = [replace(selection, session=usage.heading.id) for usage in largest]
+        return await _read_in_full(store, selection, parts)
+    if sample and await read_internal(store, partial(_is_too_large, selection)):
+        return await read_internal(store, partial(_read_sample, store.name, selection))
+    return await _read_in_full(store, selection, [selection])
 
-    tools: dict[str, ToolShare] = {}
-    other_tokens = 0
-    for session in sessions:
-        for share in await _shares_of(store, replace(selection, session=session)):
-            if share.cause in (Cause.TOOL_RESULT, Cause.TOOL_SCHEMA):
-                so_far = tools.get(share.tool) or ToolShare(share.tool)
-                tools[share.tool] = so_far.plus(share)
-            else:
-                other_tokens += share.input_tokens
 
+def _is_too_large(selection: Selection, db: Transaction) -> bool:
+    condition, parameters = where(db, selection)
+
+    def count(columns: str, most: int) -> int:
+        rows = f"SELECT {columns} FROM ledger WHERE {condition} LIMIT {most + 1}"
+        return int(
+            db.execute(f"SELECT count(*) FROM ({rows}) AS some_rows", parameters).fetchone()[0]
+        )
+
+    # A sample of a few long sessions would read nearly all of them.
+    has_many_calls = count("1", MOST_CALLS_READ) > MOST_CALLS_READ
+    most_sessions = sampling.POINTS if has_many_calls else MOST_SESSIONS_READ
+    return count("DISTINCT session", most_sessions) > most_sessions
+
+
+async def _read_in_full(
+    store: Store, selection: Selection, parts: Iterable[Selection]
+) -> ToolReport:
+    """Reads every session of these parts of the selection."""
+    # Calls that are made from here on must not look as if they had been left unread.
     total = await queries.total(store, selection)
+    tools: dict[str, ToolShare] = {}
+    roots = other_tokens = 0
+    for part in parts:
+        after: str | None = ""
+        while after is not None:
+            batch = await read_internal(store, partial(_read_batch, store.name, part, after))
+            other_tokens += _add_shares(tools, batch.shares)
+            roots += batch.roots
+            after = batch.last
     read_tokens = other_tokens + sum(tool.input_tokens for tool in tools.values())
-    return ToolReport(
-        total=total,
-        tools=tuple(sorted(tools.values(), key=lambda tool: (-tool.input_tokens, tool.tool))),
-        sessions=len(sessions),
-        other_tokens=other_tokens,
-        unread_tokens=max(total.usage.input_tokens - read_tokens, 0),
+    unread_tokens = max(total.usage.input_tokens - read_tokens, 0)
+    return ToolReport(total, _ranked(tools.values()), roots, other_tokens, unread_tokens)
+
+
+class _Batch(NamedTuple):
+    """The shares of some sessions, how many are not sub-agents, and the last if more may follow."""
+
+    shares: list[Share]
+    roots: int
+    last: str | None
+
+
+def _read_batch(store_name: str, selection: Selection, after: str, db: Transaction) -> _Batch:
+    condition, parameters = where(db, selection)
+    query = f"SELECT DISTINCT session FROM ledger WHERE session > ? AND {condition} ORDER BY 1"
+    ids = db.execute(f"{query} LIMIT {_SESSIONS_PER_READ}", (after, *parameters)).fetchall()
+    shares, roots = [], 0
+    for (session,) in ids:
+        rows = _own_calls(selection, session, db)
+        shares += _shares_of(db, store_name, session, rows)
+        if not rows[0].parent_session or session == selection.session:
+            roots += 1
+    return _Batch(shares, roots, ids[-1][0] if len(ids) == _SESSIONS_PER_READ else None)
+
+
+def _read_sample(store_name: str, selection: Selection, db: Transaction) -> ToolReport:
+    """Reads a sample, in which each point stands for an equal part of the selection's weight."""
+    total, points = sampling.sample_sessions(db, selection)
+    all_weight = sampling.weight_of(total.usage.input_tokens, total.cost, total)
+    estimate = _Estimate()
+    for session, count in points.items():
+        rows = _own_calls(selection, session, db)
+        own = Totals.of(rows)
+        weight = sampling.weight_of(own.usage.input_tokens, own.cost, total)
+        stands_for = count / sampling.POINTS * all_weight / weight
+        estimate.add(_shares_of(db, store_name, session, rows), stands_for)
+    tools = estimate.scaled_to(total)
+    other_tokens = total.usage.input_tokens - sum(tool.input_tokens for tool in tools)
+    return ToolReport(total, _ranked(tools), len(points), other_tokens, 0, sampled=True)
+
+
+class _Estimate:
+    """Adds up the shares of sessions that each stand for several."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, ToolShare] = {}
+        self._results: defaultdict[str, float] = defaultdict(float)
+        self._tokens: defaultdict[tuple[str, Cause], float] = defaultdict(float)
+        self._costs: defaultdict[str, float] = defaultdict(float)
+
+    def add(self, shares: list[Share], stands_for: float) -> None:
+        _add_shares(self._seen, shares)
+        for share in shares:
+            self._tokens[share.tool, share.cause] += share.input_tokens * stands_for
+            self._costs[share.tool] += (share.cost or 0) * stands_for
+            if share.cause is Cause.TOOL_RESULT:
+                self._results[share.tool] += stands_for
+
+    def scaled_to(self, total: Tally) -> list[ToolShare]:
+        """Returns the tools' shares, such that they and all the other shares make up `total`."""
+        parts = apportion(total.usage.input_tokens, list(self._tokens.values()))
+        tokens = dict(zip(self._tokens, parts, strict=True))
+        parts = apportion(total.cost or 0, list(self._costs.values()))
+        costs = dict(zip(self._costs, parts, strict=True))
+        return [
+            replace(
+                seen,
+                results=max(round(self._results[name]), min(seen.results, 1)),
+                result_tokens=tokens.get((name, Cause.TOOL_RESULT), 0),
+                schema_tokens=tokens.get((name, Cause.TOOL_SCHEMA), 0),
+                cost=None if seen.cost is None else costs[name],
+            )
+            for name, seen in self._seen.items()
+        ]
+
+
+def _add_shares(tools: dict[str, ToolShare], shares: Iterable[Share]) -> int:
+    """Adds to `tools` the shares that are a tool's, and returns the input of the others."""
+    other_tokens = 0
+    for share in shares:
+        if share.cause in (Cause.TOOL_RESULT, Cause.TOOL_SCHEMA):
+            so_far = tools.get(share.tool) or ToolShare(share.tool)
+            tools[share.tool] = so_far.plus(share)
+        else:
+            other_tokens += share.input_tokens
+    return other_tokens
+
+
+def _ranked(tools: Iterable[ToolShare]) -> tuple[ToolShare, ...]:
+    return tuple(sorted(tools, key=lambda tool: (-tool.input_tokens, tool.tool)))
+
+
+def _own_calls(selection: Selection, session: str, db: Transaction) -> list[CallRow]:
+    condition, parameters = where(db, selection)
+    columns = ledger.CALL_COLUMNS
+    query = (
+        f"SELECT {ledger.select_list(db, columns)} FROM ledger WHERE session = ? AND {condition}"
     )
+    rows = db.execute(f"{query} ORDER BY rowid", (session, *parameters))
+    return [ledger.call_row(dict(zip(columns, row, strict=True))) for row in rows]
 
 
-async def _shares_of(store: Store, selection: Selection) -> list[Share]:
-    rows = [row async for row in queries.calls(store, selection)]
-    analyses = await analyse_sessions(store, rows)
-    return [share for analysis in analyses.values() for share in analysis.shares]
+def _shares_of(db: Transaction, store_name: str, session: str, rows: list[CallRow]) -> list[Share]:
+    return SessionAnalysis(session, list(sessions.entries(db, store_name, session)), rows).shares

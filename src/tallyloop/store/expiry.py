@@ -124,5 +124,5 @@ def _has_labels(db: Transaction, store_name: str, session: str, expiry: Expiry) 
     key = sessions.key_of(db, store_name, session)
     if db.format >= index.FIRST_FORMAT and sessions.is_indexed(db, key):
         return has_labels(index.stored_labels(db, key), expiry.labels)
-    state, _ = index.replay_stored(db, store_name, session)
+    state = index.replay_stored(db, store_name, session).state
     return has_labels(state.labels, expiry.labels)

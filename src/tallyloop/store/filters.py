@@ -1,7 +1,7 @@
 """`SessionFilter`: which sessions a caller asks for, once the arguments have been checked."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.text import excerpt, require_name
@@ -12,6 +12,16 @@ from tallyloop.store.sessions import STATUSES
 MAX_LABELS = 64
 
 
+class Clause(NamedTuple):
+    """An SQL expression about the row `s` of `sessions`, and the values of its placeholders."""
+
+    sql: str
+    parameters: tuple[object, ...] = ()
+
+    def negated(self) -> "Clause":
+        return Clause(f"NOT ({self.sql})", self.parameters)
+
+
 class SessionFilter(NamedTuple):
     """What a session must have to be listed.
 
@@ -20,12 +30,20 @@ class SessionFilter(NamedTuple):
         status: Its status or the kind of its ending, or `None` for any.
         search: Text in its searchable form that the session must contain, or `""`.
         subagents: Whether it may be a sub-agent's.
+        conditions: What else must be true of it. They are tested in order, after the search.
+        rank: A number by which sessions are listed, highest first, before their last activity.
     """
 
     labels: dict[str, str]
     status: str | None
     search: str
     subagents: bool
+    conditions: tuple[Clause, ...] = ()
+    rank: Clause | None = None
+
+    def where(self, *conditions: Clause) -> Self:
+        """Return the filter with further conditions."""
+        return self._replace(conditions=(*self.conditions, *conditions))
 
 
 def checked_filter(

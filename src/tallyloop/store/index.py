@@ -1,9 +1,9 @@
 """The session index, by which sessions are found and listed without reading their journals.
 
-It is some columns of `sessions`, and the tables `session_labels` and `session_texts`. All of it is
-derived from the journal, and is written in the same transactions. Only a session whose journal is
-empty has its labels from elsewhere, which is its submissions. A session whose `active_at` is
-null has not been indexed yet, because an older release wrote it.
+It is some columns of `sessions`, and the tables `session_labels`, `session_texts` and
+`callless_runs`. All of it is derived from the journal, and is written in the same transactions.
+Only a session whose journal is empty has its labels from elsewhere, which is its submissions. A
+session whose `active_at` is null has not been indexed yet, because an older release wrote it.
 
 While a run is under way, `active_at` is `UNDER_WAY`, so that a round of tool calls changes nothing
 here. At any other time it equals `updated_at`.
@@ -18,6 +18,7 @@ import msgspec
 from tallyloop.core import codec
 from tallyloop.core.errors import StateError
 from tallyloop.core.fold import fold
+from tallyloop.core.limits import SpendingCap
 from tallyloop.core.messages import AssistantMessage, Message, UserMessage
 from tallyloop.core.records import (
     Answered,
@@ -32,7 +33,8 @@ from tallyloop.core.records import (
 from tallyloop.core.state import AgentState, Phase
 from tallyloop.core.text import excerpt
 from tallyloop.core.waiting import Pending
-from tallyloop.store import sessions
+from tallyloop.store import callless_runs, sessions
+from tallyloop.store.callless_runs import CalllessRun
 from tallyloop.store.endings import RunEnd, run_end_of
 from tallyloop.store.engine import Engine
 from tallyloop.store.errors import damaged
@@ -51,6 +53,7 @@ HAS_LABEL = (
 _RECORDS_WITH_TEXT = frozenset(
     {InputAppended, MessagesAdded, Replied, Answered, HistoryTruncated, HistoryReplaced, Forked}
 )
+_CAPS = msgspec.json.Decoder(tuple[SpendingCap, ...])
 _PENDING = msgspec.json.Decoder(tuple[Pending, ...])
 
 
@@ -62,6 +65,7 @@ class Standing(NamedTuple):
         resting_phase: Its phase, or `None` while a run is under way.
         labels: Its labels.
         pending: The calls that wait for a decision.
+        caps: The spending caps of its last run.
         run_end: How its last run ended.
     """
 
@@ -69,6 +73,7 @@ class Standing(NamedTuple):
     resting_phase: str | None
     labels: dict[str, str]
     pending: tuple[Pending, ...]
+    caps: tuple[SpendingCap, ...] = ()
     run_end: RunEnd = RunEnd()
 
 
@@ -109,20 +114,33 @@ class Texts:
 
 
 def standing_of(state: AgentState, updated_at: int) -> Standing:
+    caps = tuple(state.run.limits.caps) if state.run.limits else ()
     if state.phase in sessions.WORKING_PHASES:
-        return Standing(UNDER_WAY, None, state.labels, state.pending)
-    return Standing(updated_at, str(state.phase), state.labels, state.pending, run_end_of(state))
+        return Standing(UNDER_WAY, None, state.labels, state.pending, caps)
+    return Standing(
+        updated_at, str(state.phase), state.labels, state.pending, caps, run_end_of(state)
+    )
 
 
-def replay(entries: Iterable[Entry]) -> tuple[AgentState, Texts]:
-    """Fold a whole journal, and gather its texts.
+class Replayed(NamedTuple):
+    """All that the index takes from a whole journal."""
 
-    They are taken from the records, because an input in the history may have had a notice added.
+    state: AgentState
+    texts: Texts
+    callless_runs: dict[str, CalllessRun]
+
+
+def replay(entries: Iterable[Entry]) -> Replayed:
+    """Fold a whole journal, and gather its texts and its runs that made no call.
+
+    Texts are taken from the records, because an input in the history may have had a notice added.
     """
     state, texts = AgentState(), Texts()
+    runs: dict[str, CalllessRun] = {}
     for entry in entries:
         position = len(state.history)
         state = fold((entry,), state)
+        callless_runs.note(runs, entry, state)
         match entry.record:
             case InputAppended(message=message) | Replied(message=message):
                 texts.add(position, message)
@@ -135,10 +153,10 @@ def replay(entries: Iterable[Entry]) -> tuple[AgentState, Texts]:
                 texts.truncate(length)
             case HistoryReplaced(history=history) | Forked(history=history):
                 texts = _texts_of(history)
-    return state, texts
+    return Replayed(state, texts, runs)
 
 
-def replay_stored(db: Database, store_name: str, session: str) -> tuple[AgentState, Texts]:
+def replay_stored(db: Database, store_name: str, session: str) -> Replayed:
     """Do as `replay` does with a session's journal, or raise `StoreDamaged` if it does not fold."""
     try:
         return replay(sessions.entries(db, store_name, session))
@@ -174,7 +192,8 @@ def follow(
         index_session(db, engine, session)
         return None
     standing = standing_of(state, entries[-1].at)
-    if _may_change_texts(entries) and not _follow_texts(db, key, state, entries):
+    has_texts = not _may_change_texts(entries) or _follow_texts(db, key, state, entries)
+    if not (has_texts and callless_runs.follow(db, key, state, entries)):
         index_session(db, engine, session)
     elif standing != before:
         _write_standing(db, key, standing, had_labels=before is None or bool(before.labels))
@@ -190,11 +209,12 @@ def index_session(db: Transaction, engine: Engine, session: str) -> None:
         StoreDamaged: The journal does not fold. Nothing was written.
     """
     key = sessions.key_of(db, engine.name, session)
-    state, texts = replay_stored(db, engine.name, session)
+    state, texts, runs = replay_stored(db, engine.name, session)
     updated_at = sessions.column(db, engine.name, session, "updated_at")
     db.execute("UPDATE sessions SET search_id = ? WHERE key = ?", (searchable(session), key))
     _delete_texts(db, key, 0)
     _insert_texts(db, key, texts)
+    callless_runs.replace_all(db, key, runs)
     _write_standing(db, key, standing_of(state, updated_at), had_labels=True)
 
 
@@ -214,6 +234,11 @@ def stored_labels(db: Database, key: int) -> dict[str, str]:
 def stored_pending(stored: bytes | None) -> tuple[Pending, ...]:
     """Decode the column `pending`."""
     return () if stored is None else codec.loads(sessions.record_bytes(stored), _PENDING)
+
+
+def stored_caps(stored: bytes | None) -> tuple[SpendingCap, ...]:
+    """Decode the column `caps`."""
+    return () if stored is None else codec.loads(sessions.record_bytes(stored), _CAPS)
 
 
 def stored_run_end(kind: str | None, detail: bytes | None) -> RunEnd:
@@ -323,11 +348,13 @@ def _insert_texts(db: Transaction, key: int, texts: Texts) -> None:
 
 def _write_standing(db: Transaction, key: int, standing: Standing, *, had_labels: bool) -> None:
     encoded = codec.dumps(standing.pending) if standing.pending else None
+    caps = codec.dumps(standing.caps) if standing.caps else None
     kind, detail = standing.run_end
+    end_detail = detail.encode() or None
     db.execute(
-        "UPDATE sessions SET active_at = ?, resting_phase = ?, pending = ?, end_kind = ?, "
-        "end_detail = ? WHERE key = ?",
-        (standing.active_at, standing.resting_phase, encoded, kind, detail.encode() or None, key),
+        "UPDATE sessions SET active_at = ?, resting_phase = ?, pending = ?, caps = ?, "
+        "end_kind = ?, end_detail = ? WHERE key = ?",
+        (standing.active_at, standing.resting_phase, encoded, caps, kind, end_detail, key),
     )
     if had_labels:
         db.execute("DELETE FROM session_labels WHERE session = ?", (key,))

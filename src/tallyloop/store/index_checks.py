@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tallyloop.core import codec
 from tallyloop.core.records import Entry
 from tallyloop.store import index
 from tallyloop.store.checks import Damage, Finding
 from tallyloop.store.search import searchable
 from tallyloop.store.sql import Transaction
 
-_TABLES = ("session_labels", "session_texts", "snapshots", "blob_references")
+_TABLES = ("session_labels", "session_texts", "callless_runs", "snapshots", "blob_references")
 
 
 class StoredIndex(NamedTuple):
@@ -22,10 +23,12 @@ class StoredIndex(NamedTuple):
     title: str | None
     title_position: int | None
     pending: bytes | None
+    caps: bytes | None
     end_kind: str | None
     end_detail: bytes | None
     labels: set[tuple[str, str, int]]
     texts: dict[int, str]
+    callless_runs: set[str]
 
 
 def read_index(db: Transaction, key: int) -> StoredIndex | None:
@@ -34,7 +37,7 @@ def read_index(db: Transaction, key: int) -> StoredIndex | None:
         return None
     row = db.execute(
         "SELECT updated_at, active_at, resting_phase, search_id, title, title_position, pending, "
-        "end_kind, end_detail FROM sessions WHERE key = ? AND active_at IS NOT NULL",
+        "caps, end_kind, end_detail FROM sessions WHERE key = ? AND active_at IS NOT NULL",
         (key,),
     ).fetchone()
     if row is None:
@@ -43,12 +46,14 @@ def read_index(db: Transaction, key: int) -> StoredIndex | None:
     labels = set(db.execute(query, (key,)))
     query = "SELECT position, text FROM session_texts WHERE session = ?"
     texts = dict(db.execute(query, (key,)).fetchall())
-    return StoredIndex._make((*row, labels, texts))
+    query = "SELECT run FROM callless_runs WHERE session = ?"
+    runs = {run for (run,) in db.execute(query, (key,))}
+    return StoredIndex._make((*row, labels, texts, runs))
 
 
 def check_index(session: str, entries: Sequence[Entry], stored: StoredIndex) -> Iterator[Finding]:
     """Compare the index with a whole and sound journal. No finding quotes what was said."""
-    state, texts = index.replay(entries)
+    state, texts, runs = index.replay(entries)
     standing = index.standing_of(state, stored.updated_at)
     labels = {(name, value, standing.active_at) for name, value in standing.labels.items()}
     if not entries:
@@ -61,6 +66,8 @@ def check_index(session: str, entries: Sequence[Entry], stored: StoredIndex) -> 
         "time of last activity": (stored.active_at, standing.active_at),
         "status": (stored.resting_phase, standing.resting_phase),
         "ending": (index.stored_run_end(stored.end_kind, stored.end_detail), standing.run_end),
+        "spending caps": (stored.caps, codec.dumps(standing.caps) if standing.caps else None),
+        "runs that made no call": (stored.callless_runs, set(runs)),
         "labels": (stored.labels, labels),
         "pending calls": (pending, standing.pending),
         "title": ((stored.title, stored.title_position), (texts.title, texts.title_position)),

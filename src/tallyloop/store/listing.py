@@ -20,8 +20,8 @@ from tallyloop.core.text import require_name
 from tallyloop.store import index, ledger, search, sessions
 from tallyloop.store.endings import FINER_KINDS, SessionEnding, ending_of, run_end_of
 from tallyloop.store.engine import Engine
-from tallyloop.store.filters import SessionFilter, has_labels, shown
-from tallyloop.store.sessions import UNDER_WAY_STATUSES, SessionInfo
+from tallyloop.store.filters import Clause, SessionFilter, has_labels, shown
+from tallyloop.store.sessions import STATUSES, UNDER_WAY_STATUSES, SessionInfo
 from tallyloop.store.sql import Database, Transaction, select_in
 
 _MAX_INTEGER = 2**63 - 1
@@ -32,6 +32,7 @@ _IS_ROOT = "(s.parent IS NULL OR (SELECT 1 FROM sessions p WHERE p.id = s.parent
 class _Row(NamedTuple):
     """A session that may be listed. The last three columns are null unless it is indexed."""
 
+    rank: int
     updated_at: int
     key: int
     id: str
@@ -44,6 +45,11 @@ class _Row(NamedTuple):
     end_kind: str | None
     end_detail: bytes | None
     is_indexed: bool = True
+
+    @property
+    def place(self) -> tuple[int, int, int]:
+        """What a list is sorted by, highest first."""
+        return self.rank, self.updated_at, self.key
 
 
 class Match(NamedTuple):
@@ -75,6 +81,7 @@ class _Query:
         self.from_index = "s.title, s.end_kind, s.end_detail"
         self._conditions = [] if wanted.subagents else [_IS_ROOT]
         self._parameters: list[Any] = []
+        self._wanted = wanted
 
     def where(self, condition: str, *parameters: Any) -> None:
         self._conditions.append(condition)
@@ -84,15 +91,23 @@ class _Query:
         time, key = self.order
         if start is not None:
             self.where(f"({time}, {key}) < (?, ?)", *start)
+        for condition in self._wanted.conditions:
+            self.where(f"({condition.sql})", *condition.parameters)
+        rank = self._wanted.rank or Clause("0")
+        order = f"{time} DESC, {key} DESC"
+        if self._wanted.rank:
+            order = f"1 DESC, {order}"
         query = (
-            f"SELECT s.updated_at, s.key, s.id, s.parent, s.phase, {db.live_holder}, s.lease, "
-            f"s.created_at, {self.from_index} FROM {self.tables} "
-            f"WHERE {' AND '.join(self._conditions) or 'TRUE'} ORDER BY {time} DESC, {key} DESC"
+            f"SELECT {rank.sql}, s.updated_at, s.key, s.id, s.parent, s.phase, {db.live_holder}, "
+            f"s.lease, s.created_at, {self.from_index} FROM {self.tables} "
+            f"WHERE {' AND '.join(self._conditions) or 'TRUE'} ORDER BY {order}"
         )
         if limit is not None:
             # PostgreSQL would plan a prepared statement without knowing how small a parameter is.
             query += f" LIMIT {limit:d}"
-        return [_Row(*values) for values in db.execute(query, self._parameters)]
+        return [
+            _Row(*values) for values in db.execute(query, (*rank.parameters, *self._parameters))
+        ]
 
 
 def check_page(limit: object, after: object) -> None:
@@ -116,6 +131,17 @@ def page(
 ) -> list[SessionInfo]:
     """Return up to `limit` of the wanted sessions that follow `after`."""
     start = _position(db, engine.name, after)
+    return _summaries(db, list(matches(engine, wanted, limit, start, db)))
+
+
+def matches(
+    engine: Engine,
+    wanted: SessionFilter,
+    limit: int | None,
+    start: tuple[int, int] | None,
+    db: Transaction,
+) -> Iterator[Match]:
+    """Yield up to `limit` of the wanted sessions, after an `updated_at` and a `key` if given."""
     sources = [_unindexed(db, wanted, start, limit)]
     if db.format >= index.FIRST_FORMAT:
         if wanted.status not in UNDER_WAY_STATUSES:
@@ -125,8 +151,8 @@ def page(
         elif wanted.status in UNDER_WAY_STATUSES:
             # SQL cannot tell which of them are running, so all of them are read.
             sources.append(_under_way(wanted).rows(db, start, None))
-    rows = heapq.merge(*sources, key=lambda row: (row.updated_at, row.key), reverse=True)
-    return _summaries(db, list(islice(_matching(db, engine, wanted, rows), limit)))
+    rows = heapq.merge(*sources, key=lambda row: row.place, reverse=True)
+    return islice(_matching(db, engine, wanted, rows), limit)
 
 
 def match_of(db: Transaction, engine: Engine, session: str) -> Match | None:
@@ -202,6 +228,8 @@ def _unindexed(
     query.from_index = "NULL, NULL, NULL"
     if db.format >= index.FIRST_FORMAT:
         query.where("s.active_at IS NULL")
+    if wanted.status in STATUSES and wanted.status not in UNDER_WAY_STATUSES:
+        query.where("s.phase = ?", wanted.status)
     if wanted.labels or wanted.search or wanted.status:
         limit = None
     return [row._replace(is_indexed=False) for row in query.rows(db, start, limit)]
@@ -221,7 +249,7 @@ def _matching(
             yield Match(row, held, row.title or "", ending)
             continue
         try:
-            state, texts = index.replay_stored(db, engine.name, row.id)
+            state, texts, _ = index.replay_stored(db, engine.name, row.id)
         except StoreDamaged:
             # One damaged journal must not hide the other sessions. `audit` reports it.
             state, texts = AgentState(), index.Texts()

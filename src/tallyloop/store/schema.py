@@ -33,6 +33,7 @@ _LISTING = (
     "ALTER TABLE sessions ADD pending BLOB",
     "ALTER TABLE sessions ADD end_kind TEXT",
     "ALTER TABLE sessions ADD end_detail BLOB",
+    "ALTER TABLE sessions ADD caps BLOB",
     "CREATE INDEX sessions_by_activity ON sessions (active_at, key)",
     "CREATE INDEX sessions_by_phase ON sessions (resting_phase, active_at, key) "
     "WHERE resting_phase IS NOT NULL",
@@ -50,6 +51,13 @@ _LISTING = (
         text TEXT NOT NULL,
         UNIQUE (session, position)
     )""",
+    """CREATE TABLE callless_runs (
+        session INTEGER NOT NULL,
+        run TEXT NOT NULL,
+        ended_at INTEGER NOT NULL,
+        labels TEXT NOT NULL,
+        PRIMARY KEY (session, run)
+    ) WITHOUT ROWID""",
     PostgresOnly(
         "ALTER TABLE sessions ALTER title SET STATISTICS 0, ALTER pending SET STATISTICS 0, "
         "ALTER end_detail SET STATISTICS 0"

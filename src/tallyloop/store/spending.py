@@ -194,7 +194,19 @@ def balance(db: Database, engine: Engine, allowance: Allowance) -> Balance:
     totals = _stored_totals(db, allowance)
     if _MARKER not in totals:
         totals = _ledger_totals(db, allowance.label, allowance.since, allowance.until)
-    spent, reserved = int(totals.get(allowance.value, 0)), 0
+    return balance_after(db, engine, allowance, int(totals.get(allowance.value, 0)))
+
+
+def period_totals(db: Database, label: str, since: int, until: int) -> dict[str, int]:
+    """Return the cost of a period's closed calls, by the value of a label. This writes nothing."""
+    query = "SELECT value, cost FROM spending WHERE label = ? AND until = ? AND since = ?"
+    totals = dict(db.execute(query, (label, until, since)).fetchall())
+    return totals if _MARKER in totals else _ledger_totals(db, label, since, until)
+
+
+def balance_after(db: Database, engine: Engine, allowance: Allowance, closed_cost: int) -> Balance:
+    """Return the balance of an allowance whose closed calls are known to have cost this much."""
+    spent, reserved = closed_cost, 0
     for each in _reservations(db, allowance, except_session=0):
         if each.is_running(engine):
             reserved += each.cost

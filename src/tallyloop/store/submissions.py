@@ -234,7 +234,7 @@ def session_labels(db: Transaction, store_name: str, session: str, key: int) -> 
     if db.format >= index.FIRST_FORMAT and sessions.is_indexed(db, key):
         recorded = index.stored_labels(db, key)
     else:
-        state, _ = index.replay_stored(db, store_name, session)
+        state = index.replay_stored(db, store_name, session).state
         recorded = state.labels
     return latest_labels(db, key) | recorded
 

@@ -105,8 +105,8 @@ class Site:
     async def render_report(
         self, template: str, filters: Filters, values: dict[str, Any]
     ) -> web.Response:
-        """Renders a page that has the filter bar, or the welcome page if there are no calls yet."""
-        if not await reports.has_calls(self.store):
+        """Renders a page that has the filter bar, or the welcome page if nothing has run yet."""
+        if not await reports.has_sessions(self.store):
             return render_page("welcome", **values)
         choices = await reports.filter_choices(self.store, filters.selection)
         return render_page(

@@ -4,21 +4,29 @@ from typing import Literal
 
 from aiohttp import web
 
-from tallyloop import reports
+from tallyloop import SessionEnding, reports
 from tallyloop.web import charts
 from tallyloop.web.pages import Site
-from tallyloop.web.transcript import MESSAGES_PER_PAGE
+from tallyloop.web.rendering import render_page
 
 _LINES_PER_PAGE = 50
-_ORDERS: dict[str, Literal["recent", "tokens", "cost"]] = {
+_ORDERS = {"cost": "Highest cost", "tokens": "Most tokens"}
+_SESSION_ORDERS: dict[str, Literal["recent", "tokens", "cost"]] = {
     "recent": "recent",
-    "tokens": "tokens",
     "cost": "cost",
+    "tokens": "tokens",
 }
+_STATUSES = {
+    kind: SessionEnding(kind).label
+    for kind in (
+        *("paused", "running", "interrupted", "failed", "blocked", "cancelled", "ready"),
+        *("finished", "limit", "max_tokens", "refusal", "other"),
+    )
+} | {"finished": "Finished, in any way"}  # As a status, it includes the four endings after it.
 
 
 class ReportPages:
-    """The request handlers for the overview, the list of sessions, the breakdown and the tools."""
+    """The request handlers for the overview and the lists of sessions, groups, tools and caps."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -31,57 +39,114 @@ class ReportPages:
             web.get("/sessions", self.session_list),
             web.get("/breakdown", self.breakdown),
             web.get("/tools", self.tools),
+            web.get("/caps", self.caps),
         ]
 
     async def overview(self, request: web.Request) -> web.Response:
-        """Shows the totals, the charts over time, and the latest and the paused sessions."""
+        """Shows the totals, the charts over time, the caps, and the latest and paused sessions."""
         filters, values = await self._site.begin_live_page(request)
-        selection = filters.selection
-        series = await reports.series(self._store, selection)
+        store, selection = self._store, filters.selection
+        series = await reports.series(store, selection)
+        cap_count, usages = await reports.cap_usage(store, selection, limit=5)
+        waiting = await reports.find_sessions(store, selection, status="paused", limit=3)
+        waiting_count = len(waiting.lines)
+        if waiting.more:
+            waiting_count = await reports.count_sessions(store, selection, status="paused")
         values |= {
             "series": series,
             "names": charts.period_names(series, selection.zone),
             "charts": charts.over_time(series, selection.zone),
-            "lines": await reports.latest_sessions(self._store, selection, limit=6),
-            "paused": await reports.paused_sessions(self._store, limit=3),
+            "runs_without_calls": await reports.runs_without_calls(store, selection),
+            "latest": await reports.find_sessions(store, selection, limit=6),
+            "waiting": waiting,
+            "waiting_count": waiting_count,
+            "usages": usages,
+            "cap_count": cap_count,
         }
         return await self._site.render_report("overview", filters, values)
 
     async def session_list(self, request: web.Request) -> web.Response:
-        """Shows one page of the sessions that have selected calls."""
-        filters, values = await self._site.begin_live_page(request, ("order", "page"))
-        order = _ORDERS[filters.choice("order", _ORDERS, "recent")]
-        lines = await reports.ranked_sessions(
+        """Shows one page of the sessions within the filters that match a search and a status."""
+        parameters = ("q", "status", "order", "page")
+        filters, values = await self._site.begin_live_page(request, parameters)
+        order = _SESSION_ORDERS[filters.choice("order", _SESSION_ORDERS, "recent")]
+        status = filters.choice("status", _STATUSES, "") if filters["status"] else None
+        found = await reports.find_sessions(
             self._store,
             filters.selection,
+            search=filters["q"],
+            status=status,
             order=order,
-            limit=_LINES_PER_PAGE + 1,  # The extra line shows whether there is a next page.
+            limit=_LINES_PER_PAGE,
             offset=(filters.page - 1) * _LINES_PER_PAGE,
         )
         values |= {
+            "found": found,
             "order": order,
-            "lines": lines[:_LINES_PER_PAGE],
-            "more": len(lines) > _LINES_PER_PAGE,
+            "orders": {"recent": "Latest"} | _ORDERS,
+            "chosen_status": status,
+            "statuses": _STATUSES,
         }
         return await self._site.render_report("sessions", filters, values)
 
     async def breakdown(self, request: web.Request) -> web.Response:
         """Shows one page of the selected calls, added up in groups."""
-        filters, values = await self._site.begin_live_page(request, ("by", "page"))
+        filters, values = await self._site.begin_live_page(request, ("by", "order", "page"))
         by = filters.all("by") or "model"
         report = await reports.breakdown(self._store, by, filters.selection)
+        orders, order = _ORDERS, _default_order(report.total)
+        if "day" in report.by or "month" in report.by:
+            orders, order = {"time": "By date"} | _ORDERS, "time"
+        # A link from days to another dimension keeps the order "time", which does not apply there.
+        asked = filters.choice("order", ("time", *_ORDERS), order)
+        if asked in orders:
+            order = asked
+        groups = list(report.groups)
+        if order != "time":
+            groups.sort(key=lambda each: _rank(order, each.tally.cost, each.tally.tokens))
         end = filters.page * _LINES_PER_PAGE
         values |= {
             "report": report,
-            "groups": report.groups[end - _LINES_PER_PAGE : end],
-            "more": len(report.groups) > end,
+            "groups": groups[end - _LINES_PER_PAGE : end],
+            "more": len(groups) > end,
             "dimensions": reports.DIMENSIONS,
+            "order": order,
+            "orders": orders,
+            "shares_cost": order != "tokens" and bool(report.total.cost),
         }
         return await self._site.render_report("breakdown", filters, values)
 
     async def tools(self, request: web.Request) -> web.Response:
-        """Shows the input that each tool caused."""
-        filters, values = await self._site.begin_live_page(request)
-        report = await reports.by_tool(self._store, filters.selection)
-        values |= {"report": report, "per_page": MESSAGES_PER_PAGE}
+        """Shows the input and the cost that each tool caused."""
+        filters, values = await self._site.begin_live_page(request, ("order", "read"))
+        reads_all = filters.choice("read", ("sample", "all"), "sample") == "all"
+        if reads_all:
+            del values["pulse"]  # It can take minutes, so the page does not update itself.
+        report = await reports.by_tool(self._store, filters.selection, sample=not reads_all)
+        order = filters.choice("order", _ORDERS, _default_order(report.total))
+        values |= {
+            "report": report,
+            "tools": sorted(report.tools, key=lambda t: _rank(order, t.cost, t.input_tokens)),
+            "order": order,
+            "orders": _ORDERS,
+        }
         return await self._site.render_report("tools", filters, values)
+
+    async def caps(self, request: web.Request) -> web.Response:
+        """Shows one page of the spending caps that are in use."""
+        filters, values = await self._site.begin_live_page(request, ("page",))
+        end = filters.page * _LINES_PER_PAGE
+        count, usages = await reports.cap_usage(
+            self._store, filters.selection, limit=_LINES_PER_PAGE, offset=end - _LINES_PER_PAGE
+        )
+        return render_page("caps", usages=usages, more=count > end, **values)
+
+
+def _default_order(total: reports.Tally) -> str:
+    return "cost" if total.cost else "tokens"
+
+
+def _rank(order: str, cost: int | None, tokens: int) -> tuple[int, int]:
+    """Returns a key that sorts the highest first. What has no known price follows what is free."""
+    by_cost = 1 if cost is None else -cost
+    return (by_cost, -tokens) if order == "cost" else (-tokens, by_cost)

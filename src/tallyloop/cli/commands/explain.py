@@ -157,10 +157,12 @@ def _write_tools(report: "ToolReport", top: int) -> None:
     if rest:
         rows.append(row(f"({len(rest):,} more)", sum(share.input_tokens for share in rest)))
     rows.append(row("(prompts, messages and replies)", report.other_tokens))
-    if report.unread_tokens:
-        sessions_read = format_count(report.sessions, "session")
-        rows.append(row(f"(beyond the largest {sessions_read})", report.unread_tokens))
     footer = row("total", all_input, cost=format_cost(report.total.cost))
     write_table(_TOOL_COLUMNS, rows, sys.stdout, footer)
     print(_SHARES_ARE_ESTIMATES)
+    if report.sampled:
+        sessions_read = format_count(report.sessions, "session")
+        print(
+            f"These are scaled up from a sample of {sessions_read}, chosen by cost and by tokens."
+        )
     write_caveats(report.total, sys.stdout)

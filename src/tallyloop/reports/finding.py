@@ -1,0 +1,264 @@
+"""Finds sessions in the store's own listing, within a selection of calls.
+
+A session is *within* a selection if it, or a sub-agent of it, made a selected call. So that one
+which made no call is not hidden, it is also within it if it has the selection's labels and was last
+active in its range. That cannot apply to a selection by model, provider or purpose, which only
+calls have.
+"""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+from typing import Literal
+
+from msgspec.structs import replace
+
+from tallyloop.core.errors import ConfigError
+from tallyloop.core.limits import require_count
+from tallyloop.core.messages import Value
+from tallyloop.reports.periods import to_ms
+from tallyloop.reports.selection import Selection
+from tallyloop.reports.sessions import SessionUsage, heading_of
+from tallyloop.reports.sql import checked_selection, sum_columns, tally_of, where
+from tallyloop.store import Store, index, listing
+from tallyloop.store.engine import Engine
+from tallyloop.store.filters import Clause, SessionFilter, checked_filter
+from tallyloop.store.ledger import FAMILY
+from tallyloop.store.schema import NEVER
+from tallyloop.store.sql import Transaction
+from tallyloop.store.store import engine_of, read_internal
+
+# Sessions outside the range are counted up to this many.
+MOST_COUNTED_OUTSIDE = 100
+
+_LARGEST_OFFSET = 10**12
+_SUMS = {"tokens": "sum(input_tokens + output_tokens)", "cost": "sum(cost)"}
+
+_OWN_CALLS = "SELECT {columns} FROM ledger WHERE session = {session} AND {condition}"
+# To SQLite, a cross join says that the family is to be found first.
+_FAMILY_CALLS = (
+    "WITH RECURSIVE family (member) AS (SELECT own.id FROM sessions own WHERE own.id = {session} "
+    "UNION SELECT child.id FROM sessions child JOIN family ON child.parent = family.member) "
+    "SELECT {columns} FROM family CROSS JOIN ledger WHERE session = member AND {condition}"
+)
+
+# These two name their columns as the ledger does, so that a selection applies to them.
+_INDEXED_RUNS = (
+    "SELECT s.id AS session, r.ended_at AS started_at, r.labels "
+    "FROM callless_runs r CROSS JOIN sessions s WHERE s.key = r.session AND s.parent IS NULL"
+)
+# In a journal of format 1, only calls have labels.
+_UNINDEXED_RUNS = (
+    "SELECT s.id AS session, s.updated_at AS started_at, '{}' AS labels FROM sessions s "
+    "WHERE s.parent IS NULL AND s.seq > 0 AND s.phase IN ('finished', 'failed', 'cancelled') "
+    "AND NOT EXISTS (SELECT 1 FROM ledger WHERE session = s.id)"
+)
+
+
+class FoundSessions(Value, frozen=True):
+    """One page of the sessions that `find_sessions` found.
+
+    Attributes:
+        lines: The sessions, each with the sum of its selected calls, which may be none.
+        more: Whether there are others after them.
+        outside: How many others would be found if the selection had no range of time. They are
+            counted up to 100, and only for a search or a status.
+    """
+
+    lines: tuple[SessionUsage, ...]
+    more: bool
+    outside: int
+
+
+async def find_sessions(
+    store: Store,
+    selection: Selection | None = None,
+    *,
+    search: str | None = None,
+    status: str | None = None,
+    order: Literal["recent", "tokens", "cost"] = "recent",
+    limit: int,
+    offset: int = 0,
+) -> FoundSessions:
+    """Returns one page of the sessions within a selection, including those that made no call.
+
+    A session is within the selection if it made a selected call, or else if it has the selection's
+    labels and was last active in its range. Sub-agents count towards their root. They have lines
+    of their own only in a search, or if the selection names a session.
+
+    Args:
+        store: The store to read.
+        selection: The calls to cover. The default is all of them.
+        search: Text that a session's id, or an input or reply in its history, must contain.
+        status: A session's status or the kind of its ending, as `Store.sessions` takes it.
+        order: Which comes first: the latest activity, the most tokens, or the highest cost.
+        limit: How many sessions to return at most.
+        offset: How many to pass over first.
+
+    Raises:
+        ConfigError: An argument is not as described here.
+        UnknownSession: The selection names a session that the store does not have.
+        StoreError: The store cannot be read.
+
+    Example:
+        found = await find_sessions(store, Selection.parse(since="7d"), status="failed", limit=20)
+        for line in found.lines:
+            print(line.heading.id, line.heading.ending.reason)
+    """
+    if order not in ("recent", *_SUMS):
+        raise ConfigError(f"There is no order {order!r}. Choose from recent, {', '.join(_SUMS)}.")
+    _check_page(limit, offset)
+    selected = await checked_selection(store, selection)
+    wanted = checked_filter(None, status, search, subagents=False)
+    wanted = wanted._replace(subagents=bool(wanted.search or selected.session))
+
+    def query(db: Transaction) -> FoundSessions:
+        finder = _Finder(db, engine_of(store), selected, wanted)
+        matches = list(islice(finder.within(order, offset + limit + 1), offset, None))
+        return FoundSessions(
+            lines=tuple(finder.line(match) for match in matches[:limit]),
+            more=len(matches) > limit,
+            outside=finder.count_outside() if wanted.search or wanted.status else 0,
+        )
+
+    return await read_internal(store, query)
+
+
+async def count_sessions(
+    store: Store, selection: Selection | None = None, *, status: str | None = None
+) -> int:
+    """Counts the sessions that `find_sessions` lists with no search. It takes the same arguments.
+
+    Raises:
+        ConfigError: There is no such status.
+        UnknownSession: The selection names a session that the store does not have.
+        StoreError: The store cannot be read.
+    """
+    selected = await checked_selection(store, selection)
+    wanted = checked_filter(None, status, None, subagents=bool(selected.session))
+
+    def query(db: Transaction) -> int:
+        return sum(
+            1 for _ in _Finder(db, engine_of(store), selected, wanted).within("recent", None)
+        )
+
+    return await read_internal(store, query)
+
+
+async def runs_without_calls(store: Store, selection: Selection | None = None) -> int:
+    """Counts the runs that ended before they called a model, as when a spending cap refused them.
+
+    None of them succeeded, and no `Tally` includes them. Those of sub-agents are left out. In a
+    session that has not been indexed, such a run counts only if the session made no call at all.
+
+    Args:
+        store: The store to read.
+        selection: The labels and the session that the runs must have, and the range in which they
+            must have ended. A selection by model, provider or purpose has no such runs.
+
+    Raises:
+        UnknownSession: The selection names a session that the store does not have.
+        StoreError: The store cannot be read.
+    """
+    selected = await checked_selection(store, selection)
+    if _needs_a_call(selected):
+        return 0
+
+    def query(db: Transaction) -> int:
+        condition, parameters = where(db, selected)
+        runs = _UNINDEXED_RUNS
+        if db.format >= index.FIRST_FORMAT:
+            runs = f"{_INDEXED_RUNS} UNION ALL {runs} AND active_at IS NULL"
+        counting = f"SELECT count(*) FROM ({runs}) AS runs WHERE {condition}"
+        return int(db.execute(counting, parameters).fetchone()[0])
+
+    return await read_internal(store, query)
+
+
+def _check_page(limit: int, offset: int) -> None:
+    require_count("limit", limit, least=1)
+    if type(offset) is not int or not 0 <= offset <= _LARGEST_OFFSET:
+        raise ConfigError(f"offset must be a whole number from 0, not {offset!r}.")
+
+
+def _needs_a_call(selection: Selection) -> bool:
+    return bool(selection.model or selection.provider or selection.purpose)
+
+
+class _Finder:
+    """Lists the wanted sessions that are within a selection, in one transaction."""
+
+    def __init__(
+        self, db: Transaction, engine: Engine, selection: Selection, wanted: SessionFilter
+    ) -> None:
+        self._db = db
+        self._engine = engine
+        self._selection = selection
+        self._wanted = wanted
+        if selection.session:
+            self._wanted = wanted.where(Clause(f"s.id IN ({FAMILY})", (selection.session,)))
+
+    def within(self, order: str, limit: int | None) -> Iterator[listing.Match]:
+        """Yields the first sessions in this order."""
+        selection, wanted = self._selection, self._wanted
+        if order in _SUMS:
+            total = self._from_calls(_SUMS[order], selection)
+            wanted = wanted._replace(rank=Clause(f"coalesce(({total.sql}), -1)", total.parameters))
+        by_calls = wanted.where(self._has_calls(selection))
+        if _needs_a_call(selection):
+            return self._merged([by_calls], limit)
+        by_activity = wanted._replace(labels=selection.labels).where(self._was_active())
+        if not selection.labels:
+            # This spares most sessions a look at their calls.
+            by_calls = wanted.where(self._was_active().negated(), self._has_calls(selection))
+        return self._merged([by_activity, by_calls], limit)
+
+    def count_outside(self) -> int:
+        """Counts the sessions that only the range of time keeps out."""
+        selection, wanted = self._selection, self._wanted
+        if not (selection.since or selection.until):
+            return 0
+        no_calls_in_range = self._has_calls(selection).negated()
+        filters = []
+        if not _needs_a_call(selection):
+            labelled = wanted._replace(labels=selection.labels)
+            filters.append(labelled.where(self._was_active().negated(), no_calls_in_range))
+        if _needs_a_call(selection) or selection.labels:
+            any_time = replace(selection, since=None, until=None)
+            filters.append(wanted.where(no_calls_in_range, self._has_calls(any_time)))
+        return sum(1 for _ in self._merged(filters, MOST_COUNTED_OUTSIDE))
+
+    def line(self, match: listing.Match) -> SessionUsage:
+        sums = self._from_calls(sum_columns(self._db), self._selection, session="?")
+        row = self._db.execute(sums.sql, (match.row.id, *sums.parameters)).fetchone()
+        return SessionUsage(heading_of(match), tally_of(row))
+
+    def _merged(
+        self, filters: Iterable[SessionFilter], limit: int | None
+    ) -> Iterator[listing.Match]:
+        """Yields the first sessions that pass any of the filters, each of them once."""
+        lists = [listing.matches(self._engine, each, limit, None, self._db) for each in filters]
+        merged = heapq.merge(*lists, key=lambda match: match.row.place, reverse=True)
+        distinct = (next(same) for _, same in groupby(merged, lambda match: match.row.id))
+        return islice(distinct, limit)
+
+    def _was_active(self) -> Clause:
+        since, until = self._selection.since, self._selection.until
+        first = to_ms(since) if since else 0
+        return Clause("s.updated_at BETWEEN ? AND ?", (first, to_ms(until) - 1 if until else NEVER))
+
+    def _has_calls(self, selection: Selection) -> Clause:
+        calls = self._from_calls("1", selection)
+        found = f"({calls.sql} LIMIT 1) IS NOT NULL"
+        if selection.since is None:
+            return Clause(found, calls.parameters)
+        # No call starts after its session's last entry, unless it is that of a sub-agent at work.
+        may_have = "(s.updated_at >= ? OR s.phase = 'tools')"
+        return Clause(f"{may_have} AND {found}", (to_ms(selection.since), *calls.parameters))
+
+    def _from_calls(self, columns: str, selection: Selection, session: str = "s.id") -> Clause:
+        """Returns a query of the selected calls that count towards one session."""
+        condition, parameters = where(self._db, replace(selection, session=None))
+        query = _OWN_CALLS if selection.session else _FAMILY_CALLS
+        sql = query.format(columns=columns, session=session, condition=condition)
+        return Clause(sql, tuple(parameters))

@@ -1,0 +1,91 @@
+"""Chooses sessions to stand for a selection that has too many for all their journals to be read.
+
+Every selected call has a weight, which is its share of the input plus its share of the cost. The
+calls are laid end to end in order of time, points are spread evenly along their total weight, and
+the session under each point is chosen. So a few small sessions that cost much are found as surely
+as many large ones that cost little. This is sampling with probability proportional to size.
+
+One pass over the ledger adds the calls up a slice of time at a time. Only the slices that have a
+point in them are then read call by call.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tallyloop.reports.periods import to_ms
+from tallyloop.reports.selection import Selection
+from tallyloop.reports.sql import SUM_NAMES, sum_columns, tally_of, where
+from tallyloop.reports.tally import Tally, add_known
+from tallyloop.store.schema import NEVER
+from tallyloop.store.sql import Transaction
+
+# Reading a typical session's journal takes as long as adding up 10,000 rows of the ledger.
+POINTS = 60
+_SLICES = 1000
+# The fractional parts of its multiples never repeat. They vary each point's place in its stretch,
+# so that the points do not keep step with traffic that has a rhythm.
+_GOLDEN_RATIO = 1.618033988749895
+_input_and_cost = itemgetter(SUM_NAMES.index("input_tokens"), SUM_NAMES.index("cost"))
+
+
+class Sample(NamedTuple):
+    """The sum of all the selected calls, and how many points fell on each chosen session."""
+
+    total: Tally
+    points: Counter[str]
+
+
+def weight_of(input_tokens: int, cost: int | None, total: Tally) -> float:
+    """Returns the weight of some of the calls that add up to `total`."""
+    return input_tokens / (total.usage.input_tokens or 1) + (cost or 0) / (total.cost or 1)
+
+
+def sample_sessions(db: Transaction, selection: Selection) -> Sample:
+    """Adds up the selected calls, and chooses sessions. The same ledger gives the same choice."""
+    condition, parameters = where(db, replace(selection, since=None, until=None))
+    in_slice = f"FROM ledger WHERE started_at >= ? AND started_at < ? AND {condition}"
+    summing = f"SELECT {sum_columns(db)} {in_slice}"
+    sums = [None] * len(SUM_NAMES)
+    slices = []
+    for bounds in _slices(db, selection):
+        row = db.execute(summing, (*bounds, *parameters)).fetchone()
+        sums = list(map(add_known, sums, row))
+        slices.append((bounds, _input_and_cost(row)))
+    total = tally_of(sums)
+
+    stretch = weight_of(total.usage.input_tokens, total.cost, total) / POINTS
+    points = deque((number + number * _GOLDEN_RATIO % 1) * stretch for number in range(POINTS))
+    listing = f"SELECT session, input_tokens, cost {in_slice} ORDER BY started_at, rowid"
+    chosen: Counter[str] = Counter()
+    slice_end = 0.0
+    for bounds, (slice_tokens, slice_cost) in slices:
+        position = slice_end
+        slice_end += weight_of(slice_tokens or 0, slice_cost, total)
+        if not points or points[0] >= slice_end:
+            continue
+        for session, tokens, cost in db.execute(listing, (*bounds, *parameters)):
+            position += weight_of(tokens, cost, total)
+            while points and points[0] < position:
+                points.popleft()
+                chosen[session] += 1
+            if not points or points[0] >= slice_end:
+                break
+    return Sample(total, chosen)
+
+
+def _slices(db: Transaction, selection: Selection) -> Iterator[tuple[int, int]]:
+    """Splits the range into parts with equally many calls, using only the index on time."""
+    start = to_ms(selection.since) if selection.since else 0
+    end = to_ms(selection.until) if selection.until else NEVER
+    counting = "SELECT count(*) FROM ledger WHERE started_at >= ? AND started_at < ?"
+    (calls,) = db.execute(counting, (start, end)).fetchone()
+    query = "SELECT started_at FROM ledger WHERE started_at > ? ORDER BY 1 LIMIT 1 OFFSET ?"
+    while start < end:
+        row = db.execute(query, (start, calls // _SLICES)).fetchone()
+        next_start = min(row[0], end) if row else end
+        yield start, next_start
+        start = next_start

@@ -1,0 +1,223 @@
+"""The pages that cover many sessions find every one, and say what is true of it."""
+
+import asyncio
+import json
+import re
+
+import pytest
+from click.testing import CliRunner
+from ending_rig import ENDINGS, NO_MONEY, Blocking, as_format_1, every_ending, overflow, run
+from listing_rig import date_back
+from report_rig import MARKUP, get
+from store_rig import execute
+
+from tallyloop import Limits, Session, SpendingCap, Usage, audit, open_store, subagent
+from tallyloop.cli.commands.sessions import sessions
+from tallyloop.testing import Reply, ScriptedModel, call
+from tallyloop.web import serving
+
+
+def listed(page):
+    return [tag["data-session"] for tag in page.tags if "data-session" in tag]
+
+
+def endings(page):
+    return [(tag["data-ending"], tag.get("title", "")) for tag in page.tags if "data-ending" in tag]
+
+
+def row_of(page, session):
+    """The part of a list that is one session's row."""
+    start = next(n for n, tag in enumerate(page.tags) if tag.get("data-session") == session)
+    return next(tag for tag in page.tags[start:] if "data-ending" in tag)
+
+
+def first_cells(page, table):
+    body = page.body.decode().split(f'id="{table}"')[1].split("<tbody>")[1].split("</tbody>")[0]
+    return re.findall(r'<td class="name">\s*<[^>]*>([^<]*)', body)
+
+
+def success(page):
+    return re.search(r"Run success\s+(\S+)\s+(\d+ of \d+)", page.text).groups()
+
+
+async def found(origin, **query):
+    return listed(await get(origin, "/sessions", query))
+
+
+def backdate(db, *ids):
+    date_back(db, dict.fromkeys(ids, 1))
+    names = ", ".join(f"'{id}'" for id in ids)
+    execute(db, f"UPDATE ledger SET started_at = 1577923200000 WHERE session IN ({names})")
+
+
+async def test_the_list_the_page_and_the_command_agree_on_every_ending(shown_db, monkeypatch):
+    await every_ending(shown_db, monkeypatch)
+    for db in [shown_db] if isinstance(shown_db, str) else [shown_db, as_format_1(shown_db)]:
+        done = await asyncio.to_thread(CliRunner().invoke, sessions, ["--db", str(db), "--json"])
+        printed = {each["id"]: each for each in json.loads(done.stdout)}
+        async with serving(open_store(db)) as origin:
+            rows = await get(origin, "/sessions")
+            assert sorted(listed(rows)) == sorted(ENDINGS)
+            for id, (status, kind, words) in ENDINGS.items():
+                said = printed[id]["ending"], printed[id]["reason"]
+                assert (printed[id]["status"], said[0], words in said[1]) == (status, kind, True)
+                badge = row_of(rows, id)
+                assert (badge["data-ending"], badge.get("title", "")) == said
+                assert said[1] in rows.text
+                assert (badge["data-status"] == "finished") == (id == "answered")
+                assert endings(await get(origin, "/session", {"id": id}))[0] == said
+            assert sorted(await found(origin, status="failed")) == ["blocked", "overflowed"]
+            assert sorted(await found(origin, status="Paused")) == ["paused", "paused-below"]
+            assert "3 ended before any call" in (await get(origin)).text
+
+
+async def test_a_run_that_was_refused_before_any_call_is_shown_and_counted(shown_db):
+    async with serving(open_store(shown_db)) as origin:
+        capped = await run(shown_db, "capped", limits=NO_MONEY)
+        overview = await get(origin)
+        assert (listed(overview), success(overview)) == (["capped"], ("0%", "0 of 1"))
+        assert "No calls match" in (await get(origin, "/tools")).text
+
+        session = await overflow(shown_db, customer="zed")
+        await session.ask("Hello")
+        assert success(await get(origin)) == ("33%", "1 of 3")
+        assert success(await get(origin, "/", {"label": "customer=zed"})) == ("50%", "1 of 2")
+        assert await found(origin, label="customer=acme") == ["capped"]
+        assert await found(origin, purpose="turn") == ["overflowed"]
+        assert await found(origin, order="cost") == ["overflowed", "capped"]
+
+        # A run that goes on after all is counted once, by its first call.
+        await Session(ScriptedModel(["Hi"]), store=shown_db, id=capped.id, limits=Limits()).resume()
+        assert success(await get(origin)) == ("67%", "2 of 3")
+    assert (await audit(shown_db)).ok
+
+
+async def test_a_search_covers_ids_prompts_replies_and_sub_agents(shown_db):
+    await run(shown_db, "ticket-7", "It is in Zürich.", prompt="Where is my 100% wool hat?")
+    clerk = subagent(ScriptedModel(["A zebra."]), name="clerk", description="Looks.")
+    await run(shown_db, "other", call("clerk", task="Look."), "Done", tools=[clerk], customer="zed")
+    async with serving(open_store(shown_db)) as origin:
+        for words in ("KET-7", "0% wool", "in  ZÜRICH", "%"):
+            assert await found(origin, q=words) == ["ticket-7"]
+        assert await found(origin, q="wool", label="customer=zed") == []
+        [child] = await found(origin, q="zebra", order="tokens")
+        assert await found(origin) == ["other", "ticket-7"]
+        assert await found(origin, session="other") == ["other", child]
+        assert "No sessions match" in (await get(origin, "/sessions?q=absent")).text
+        for query, cause in (("status=done", "Choose from paused"), ("q=" + "x" * 1001, "Shorten")):
+            page = await get(origin, f"/sessions?{query}")
+            assert (page.status, cause in page.text) == (400, True)
+
+
+async def test_a_title_follows_a_rewind(db):
+    session = await run(db, "s", "One", "Two", prompt="The removed prompt")
+    await session.rewind(1)
+    await session.ask("The new prompt")
+    for store in (db, as_format_1(db)):
+        async with serving(open_store(store)) as origin:
+            for path in ("/", "/sessions"):
+                assert first_cells(await get(origin, path), "sessions") == ["The new prompt"]
+            assert await found(origin, q="removed") == []
+
+
+async def test_every_waiting_session_can_be_reached_within_the_filter(shown_db):
+    ours = [f"acme-{n}" for n in range(7)]
+    for id in [*ours, "old"]:
+        await run(shown_db, id, call("pay"))
+    await run(shown_db, "theirs", call("pay"), customer="zed")
+    backdate(shown_db, "old")
+    async with serving(open_store(shown_db)) as origin:
+        page = await get(origin, "/", {"label": "customer=acme"})
+        assert "7 sessions are waiting" in page.text
+        assert "1 session outside this range waits too" in page.text
+        assert not [link for link in page.links("/session?") if "theirs" in link]
+        in_range, all_time = (link for link in page.links("/sessions?") if "paused" in link)
+        assert sorted(listed(await get(origin, in_range))) == ours
+        assert sorted(listed(await get(origin, all_time))) == [*ours, "old"]
+        empty = await get(origin, "/", {"until": "2019-01-01", "label": "customer=zed"})
+        assert "1 session outside this range is waiting" in empty.text
+
+
+@pytest.mark.parametrize("filters", [{}, {"label": "customer=acme"}, {"purpose": "turn"}])
+async def test_a_search_says_what_the_range_hides_and_leads_to_it(db, filters):
+    for id in ("old", "new"):
+        await run(db, id, prompt="zebra")
+    backdate(db, "old")
+    async with serving(open_store(db)) as origin:
+        page = await get(origin, "/sessions", {"q": "zebra", **filters})
+        assert (listed(page), "1 session outside this range" in page.text) == (["new"], True)
+        start = next(n for n, tag in enumerate(page.tags) if tag.get("id") == "outside")
+        wider = await get(origin, next(tag["href"] for tag in page.tags[start:] if "href" in tag))
+        assert (listed(wider), "outside this range" in wider.text) == (["new", "old"], False)
+
+
+async def test_rankings_cover_every_page_and_a_page_past_the_last_says_so():
+    store = open_store(":memory:")
+    for n in range(58):
+        await run(store, f"s{n}", Reply("Hi", usage=Usage(100_000 + n, 1)), customer=f"c{n}")
+    await run(store, "dear", Reply("Hi", usage=Usage(9, 1), billed_usd="80"), customer="dear")
+    async with serving(store) as origin:
+        page = await get(origin, "/breakdown?by=label:customer")
+        assert first_cells(page, "groups")[:2] == ["dear", "c57"]
+        assert re.search(r"Share of cost.*Billed\s*Computed.*dear\s+82%", page.text, re.DOTALL)
+        assert "$80.00. The other $17.41 is computed" in page.text
+        assert "$80.00 billed · $17.41 computed" in (await get(origin)).text
+        page = await get(origin, "/breakdown?by=label:customer&order=tokens&page=2")
+        assert first_cells(page, "groups")[-1] == "dear"
+        assert (await found(origin, order="cost"))[:2] == ["dear", "s57"]
+        by_tokens = await found(origin, order="tokens") + await found(
+            origin, order="tokens", page=2
+        )
+        assert by_tokens == [*(f"s{n}" for n in reversed(range(58))), "dear"]
+        for path in ("/sessions?page=3", "/breakdown?page=99999999", "/caps?page=3"):
+            text = (await get(origin, path)).text
+            assert ("There is no page" in text, "match" in text) == (True, False)
+
+
+async def test_cost_is_shown_by_agent(db):
+    await run(db, "a", Reply("Hi", usage=Usage(10, 1)), name="triage")
+    await run(db, "b", Reply("Hi", usage=Usage(1000, 1)), name="billing")
+    await run(db, "c", Reply("Hi", usage=Usage(1, 1)))
+    async with serving(open_store(db)) as origin:
+        page = await get(origin, "/breakdown?by=agent")
+        assert "/breakdown?by=agent" in (await get(origin)).links("/breakdown")
+    assert first_cells(page, "groups") == ["billing", "triage", "No name"]
+
+
+async def test_spend_is_shown_against_each_cap_in_use(shown_db):
+    monthly, daily = SpendingCap("customer", 10), SpendingCap("customer", 4, "day", "Asia/Tokyo")
+    for id, customer, usd, caps in [
+        ("a", "acme", "1", [SpendingCap("customer", 99)]),
+        ("b", "acme", "2", [monthly]),  # The cap has been lowered.
+        ("c", "zed", "2", [monthly, daily]),
+        ("d", "uncapped", "5", []),
+    ]:
+        reply = Reply("Hi", billed_usd=usd)
+        await run(shown_db, id, reply, customer=customer, limits=Limits(caps=caps))
+    async with serving(open_store(shown_db)) as origin:
+        for path in ("/", "/caps"):
+            page = await get(origin, path)
+            assert first_cells(page, "caps") == ["zed", "acme", "zed"]
+            assert re.search(
+                r"today in Asia/Tokyo\s+50%\s+\$2.00\s+\S+\s+\$2.00\s+\$4.00", page.text
+            )
+            assert re.search(
+                r"this month in UTC\s+30%\s+\$3.00\s+\S+\s+\$7.00\s+\$10.00", page.text
+            )
+        assert first_cells(await get(origin, "/caps?label=customer=acme"), "caps") == ["acme"]
+    assert (await audit(shown_db)).ok
+
+
+async def test_markup_in_a_reason_a_cap_an_agent_or_a_search_stays_text(db):
+    limits = Limits(caps=[SpendingCap(MARKUP, 5)])
+    settings = {"labels": {MARKUP: MARKUP}, "limits": limits, "hooks": [Blocking(MARKUP)]}
+    await run(db, "s", **settings)
+    execute(db, "UPDATE ledger SET agent = '" + MARKUP.replace("'", "''") + "'")
+    async with serving(open_store(db)) as origin:
+        pages = [await get(origin, path) for path in ("/", "/sessions", "/caps")]
+        pages.append(await get(origin, "/breakdown?by=agent"))
+        searched = await get(origin, "/sessions", {"q": MARKUP})
+    assert MARKUP in [tag.get("value") for tag in searched.tags]
+    for page in (*pages, searched):
+        assert not [tag for tag in page.tags if tag.get("id") == "planted" or "onerror" in tag]
+    assert all(MARKUP in page.text for page in pages)
