@@ -100,6 +100,18 @@ def test_going_live_reports_the_fork_which_other_commands_go_on_with(desk):
     assert (desk.paid, desk.provider.requests[-1].json["model"]) == ([1], "new")
 
 
+def test_a_file_goes_live_in_the_store_that_is_named(desk, tmp_path, db):
+    desk = desk(call("echo", text="a"), "Done.", call("echo", text="a"), "New \x1b[2J.")
+    command("run", "go", *desk.flags)
+    command("export", "s", "--format", "recording", "-o", file := tmp_path / "s.jsonl")
+    shown = command("replay", file, "--live", "--from-step", 1, *desk.flags[2:], "--db", db).out
+    assert 'Served from the recording: 1\n  echo {"text":"a"}' in shown
+    assert "New " in shown
+    assert "\x1b" not in shown
+    [fork] = command("sessions", "--db", db, "--json").json
+    assert fork["id"] in shown
+
+
 @pytest.mark.full
 def test_a_killed_fork_is_resumed_without_running_what_was_not_allowed(desk):
     free_pay = "\ndef spend(n: int) -> str:\n    return pay(n)\ntools.append(spend)"

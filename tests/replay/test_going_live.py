@@ -253,6 +253,29 @@ async def test_a_hosted_tool_is_offered_only_if_it_is_allowed(shop, db, allow):
     assert [each.name for each in model.requests[0].hosted_tools] == allow
 
 
+async def test_a_typed_answer_is_served_by_a_final_tool_or_repaired_by_the_model(db):
+    @tool(final=True)
+    def total() -> int:
+        return 42
+
+    config = AgentConfig(tools=[total])
+    model = ScriptedModel([call("total"), "Many.", '{"value": 7}'])
+    session = Session(config, model=model, id="s", store=db)
+    for prompt in "12":
+        await session.ask(prompt, output=int)
+    recording = await read_recording(db, "s")
+
+    config = config.replace(model=ScriptedModel([call("total")]))
+    with pytest.raises(ConfigError, match="give that type"):
+        await go_live(recording, config, store=db, step=1)
+    report = await go_live(recording, config, store=db, step=1, output=int)
+    assert (report.outcome.output, names(report.served)) == (42, ["total"])
+
+    model = ScriptedModel(['{"value": 8}'])
+    report = await go_live(recording, config, store=db, step=3, model=model, output={2: int})
+    assert (report.outcome.output, model.requests[0].messages[-2].text) == (8, "Many.")
+
+
 async def test_the_recordings_caps_and_labels_apply(shop, db):
     limits = Limits(caps=[SpendingCap("customer", usd="0.001")])
     recording = await shop.record(db, ["Hi."], limits=limits, labels={"customer": "acme"})

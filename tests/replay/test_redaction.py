@@ -57,7 +57,7 @@ CARD = "4111 2222 3333 4444"
 def parts_left(recording, secret=SECRET):
     """Return each run of four of the secret's characters that is still in the recording."""
     text = dump_recording(recording) + "".join(str(each.data) for each in recording.files)
-    text = re.sub(r'"(id|call|call_id|run|at|session|journal|file)":[^,]*', "", text)
+    text = re.sub(r'"(id|call|call_id|run|at|started_at|session|journal|file)":[^,]*', "", text)
     return [secret[at : at + 4] for at in range(len(secret) - 3) if secret[at : at + 4] in text]
 
 

@@ -4,7 +4,7 @@ The fork is an ordinary session, but for the `ToolRestriction` in its first reco
 to that, so nothing here has to be present when the fork is resumed.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from tallyloop.core.restriction import ToolRestriction
 from tallyloop.core.state import RunOutcome
 from tallyloop.core.text import require_name
 from tallyloop.loop.ids import new_id, now_ms
+from tallyloop.replay.cursor import begins_turn
 from tallyloop.replay.engine import replay_recording
 from tallyloop.replay.live_report import LiveReport
 from tallyloop.replay.points import Point, calls_from, find_point, inputs_from, run_at
@@ -65,7 +66,7 @@ async def go_live(
             answer. By default the fork stops at the end of the turn.
         id: The fork's id. The default is a new one.
         deps: As for `Session`.
-        output: The type of answer for the runs that were given one of their own.
+        output: The type of answer that was passed to `ask`, or such types by turn, as for `replay`.
         cancel: Stops the run when it is cancelled.
         on_fork: Is awaited with the open fork before any model is called, as to note its id.
 
@@ -97,7 +98,7 @@ async def go_live(
     # Each run starts with an input, or else goes on from the entry at the point.
     starts = inputs if point.has_input else [entries[point.seq - 1], *inputs]
     wanted = starts if later_inputs else starts[:1]
-    outputs = [_output_for(run_at(entries, start.seq), output) for start in wanted]
+    outputs = [_output_for(entries, start, output) for start in wanted]
 
     config = _with_recorded_settings(configured(config, {}), entries, starts[0])
     if model is not None:
@@ -139,10 +140,13 @@ async def _first_difference(
     return report.difference
 
 
-def _output_for(run: r.RunStarted | None, output: Any) -> Any:
+def _output_for(entries: Sequence[r.Entry], start: r.Entry, output: Any) -> Any:
     """Return the type to give a run in place of the configuration's, if it had its own."""
+    run = run_at(entries, start.seq)
     if run is None or run.output is None:
         return None
+    if isinstance(output, Mapping):
+        output = output.get(sum(begins_turn(entry.record) for entry in entries[: start.seq]))
     if run.output_given and output is None:
         raise ConfigError(
             f"A run was asked for an answer of the type {run.output.name}, which is not its "
