@@ -51,12 +51,12 @@ def grey_png(size):
 
 
 async def illustrated(db):
-    """A session "long" of 250 messages. Every third question has an image, and the 86th is long."""
+    """A session "long" of 250 messages. Every tenth question has an image, and the 86th is long."""
     session = Session(metered(["More."] * 9), store=db, id="long")
     messages = []
     for number in range(125):
         parts = [f"Question {number}." + " And so on." * (2000 if number == 85 else 0)]
-        if number % 3 == 0:
+        if number % 10 == 0:
             parts.append(Image(grey_png(300)))
         messages += [UserMessage(parts), AssistantMessage(f"Answer {number}.")]
     await session.add(*messages)

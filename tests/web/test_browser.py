@@ -7,7 +7,8 @@ from dashboard_rig import IN_BROWSER, PHONE, figure, visiting
 from playwright.async_api import expect
 from report_rig import MARKUP, eventful, generated, metered, planted, read_csv
 
-from tallyloop import Session, open_store, reports
+from tallyloop import Session, Usage, open_store, reports
+from tallyloop.testing import Reply
 
 pytestmark = IN_BROWSER
 
@@ -137,6 +138,14 @@ async def test_pages_follow_a_writer_from_an_empty_store(browser, db):
         await session.ask("third")
         await expect(page.locator(".prose").last).to_have_text("three")
         await expect(page.locator("#calls-chart .bars").first.locator(".point")).to_have_count(3)
+
+
+async def test_a_chart_rounds_money_as_the_cards_do(browser, db):
+    model = metered([Reply("hello", usage=Usage(675_000, 0))])  # At $3 a million, this is $2.025.
+    await Session(model, store=db).ask("hi")
+    async with visiting(browser, db) as page:
+        await expect(figure(page, "cost")).to_have_text("$2.03")
+        await expect(await hover_over(page, "cost-chart", -1)).to_contain_text("$2.03")
 
 
 async def test_planted_markup_is_shown_and_never_run(browser, db):

@@ -123,6 +123,7 @@ async def test_a_killed_run_is_shown_as_interrupted(browser, shown_db):
             for status in statuses:
                 await poll_now(status.page)
                 await expect(status).to_contain_text("Interrupted")
+            await expect(session.locator(".block.tool .badge")).to_have_text("Interrupted")
 
 
 async def test_updates_wait_for_a_selection_or_an_edit_and_say_so(browser, db):
@@ -173,7 +174,7 @@ async def test_open_details_focus_and_sideways_scroll_outlast_an_update(browser,
         assert await table.evaluate("table => table.scrollLeft") == 40
 
 
-async def test_the_place_outlasts_updates_late_images_a_reload_and_back(browser, db):
+async def test_the_place_outlasts_updates_growth_above_a_reload_and_back(browser, db):
     session = await illustrated(db)
     async with visiting(browser, db, "/session?id=long&page=2#m170") as page:
         message = page.locator("#m170")
@@ -194,6 +195,8 @@ async def test_the_place_outlasts_updates_late_images_a_reload_and_back(browser,
         await page.evaluate("scrollBy(0, -40)")
         place = await settled_top()
         await update(page, session.ask("Go on."))  # The first call adds cards and a chart above.
+        assert abs(await settled_top() - place) <= 2
+        await page.locator("#m120").evaluate("block => block.style.height = '900px'")
         assert abs(await settled_top() - place) <= 2
         await page.reload()
         assert abs(await settled_top() - place) <= 2

@@ -119,6 +119,7 @@ async def test_a_session_leads_back_to_the_list_as_it_was_left(db):
         session = await get(origin, listing.links("/session?")[0])
         assert query_of(session.links("/sessions")[0]) == filters | {"order": "cost", "page": "1"}
         assert query_of(session.links("/tools")[0]) == filters
+        assert query_of(session.links("/export.csv")[0])["tz"] == "Asia/Tokyo"
         for path in ("/session?id=s&", "/choices?"):
             assert not (await get(origin, f"{path}back=//shop.example/")).links("//")
 

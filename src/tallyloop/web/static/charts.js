@@ -19,9 +19,13 @@ const colour = (name) =>
 function traces({ names: x, bars, notes, unit, window, marks = [] }) {
   const tops = x.map((_, at) => bars.reduce((sum, [, values]) => sum + values[at], 0));
   const highest = tops.concat(window ?? []).reduce((a, b) => Math.max(a, b), 0);
-  const hovertemplate = unit ? `%{y:$,.${highest < 1 ? 4 : 2}f}` : "%{y:,}";
+  // Plotly would round the nearest binary fraction, and so write $2.025 as $2.02.
+  const places = highest < 1 ? 4 : 2;
+  const dollars = new Intl.NumberFormat("en-US", { minimumFractionDigits: places, maximumFractionDigits: places });
+  const hovertemplate = unit ? "$%{customdata}" : "%{y:,}";
   const drawn = bars.map(([name, y]) => ({
     ...{ name, x, y, hovertemplate },
+    ...(unit && { customdata: y.map(dollars.format) }),
     ...(x.length > MOST_BARS
       ? { stackgroup: "all", line: { width: 0, shape: "hvh", color: colour(name) }, fillcolor: colour(name) }
       : { type: "bar", marker: { color: colour(name) } }),
