@@ -315,6 +315,10 @@ async def test_every_link_between_the_parts_leads_to_its_target_on_any_page(monk
         wanted += [each.anchor for each in analysis.timeline.calls.values()]
         wanted += [share.anchor for share in analysis.shares if share.anchor]
         assert {(session == "eventful", anchor) for anchor in wanted} <= seen
+    [_, child] = explanation.replays
+    assert f"/session?id={child}#call-1" in pages["/session?id=eventful&page=2"].links("/session")
+    first_call, *_ = explanation.replays[child].timeline.calls.values()
+    assert f"/session?id={child}#{first_call.anchor}" in pages["/session?id=eventful"].links("/")
     unplaced = {share.cause for share in explanation.shares if not share.anchor}
     assert unplaced == {reports.Cause.OUTPUT, reports.Cause.SUMMARY_CALLS}
     assert (True, "cause-1") in seen and any("causes=2" in path for path in pages)
