@@ -68,7 +68,12 @@ def run_options(command: Command) -> Command:
 
 def filter_options(command: Command) -> Command:
     """Add the flags that select ledger rows. Each is a keyword of `Selection.parse`."""
-    return _with_options(command, _FILTER_OPTIONS)
+    return _with_options(command, _filter_options("--model"))
+
+
+def renamed_filter_options(command: Command) -> Command:
+    """Add `filter_options` to a command whose `--model` is taken. That filter is `--only-model`."""
+    return _with_options(command, _filter_options("--only-model"))
 
 
 def queue_options(command: Command) -> Command:
@@ -318,14 +323,16 @@ session_labels_option = click.option(
     help="Only sessions with this label. May be repeated.",
 )
 
-_FILTER_OPTIONS = (
-    click.option("--since", metavar="WHEN", help="2026-03-31, '2026-03-31 14:00', 24h or 7d."),
-    click.option("--until", metavar="WHEN", help="Likewise. A day with no time is included."),
-    tz_option,
-    click.option("--model", metavar="NAME", help="Only this model, without its provider."),
-    click.option("--provider", metavar="NAME", help="Only this provider."),
-    click.option("--purpose", metavar="NAME", help="Only such calls: turn or summary."),
-    click.option(
-        "--label", "labels", multiple=True, metavar="NAME=VALUE", help="Only with this label."
-    ),
-)
+
+def _filter_options(model_flag: str) -> Sequence[Callable[[Command], Command]]:
+    return (
+        click.option("--since", metavar="WHEN", help="2026-03-31, '2026-03-31 14:00', 24h or 7d."),
+        click.option("--until", metavar="WHEN", help="Likewise. A day with no time is included."),
+        tz_option,
+        click.option(model_flag, metavar="NAME", help="Only this model, without its provider."),
+        click.option("--provider", metavar="NAME", help="Only this provider."),
+        click.option("--purpose", metavar="NAME", help="Only such calls: turn or summary."),
+        click.option(
+            "--label", "labels", multiple=True, metavar="NAME=VALUE", help="Only with this label."
+        ),
+    )

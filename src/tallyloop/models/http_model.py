@@ -174,6 +174,10 @@ class HttpModel(GenerativeModel):
         """
         if not self.context_window and not self._sources.asks:
             await self._ask_server()
+        return await self.known_window()
+
+    async def known_window(self) -> Window | None:
+        """Return the window as `find_window` does, but send the server no request for it."""
         if not self.context_window and await self._sources.read_published():
             self._update_profile()
         if self.context_window and self.context_window != self.profile.context_window:

@@ -7,6 +7,7 @@ agree. Each function takes a `Store` and only reads it. Most also take a `Select
 - `explain` and `by_tool` read journals too, to say what caused the tokens.
 - `find_sessions` and `count_sessions` search the sessions, including those that made no call.
 - `cap_usage` and `runs_without_calls` say what spending caps have allowed and refused.
+- `what_if` predicts the tokens and the cost under another model or context policy.
 - `ranked_sessions`, `latest_sessions`, `paused_sessions` and `session_headings` list sessions.
 - `filter_choices`, `change_marker`, `has_calls` and the `format_` functions help to display them.
 - `parse_time` reads a time as a person types it.
@@ -63,6 +64,8 @@ from tallyloop.reports.timeline import Timeline
 from tallyloop.reports.timeline_items import CallItem, EventItem, MessageItem, TimelineItem
 from tallyloop.reports.times import parse_time
 from tallyloop.reports.tool_report import ToolReport, ToolShare, by_tool
+from tallyloop.reports.whatif.outcome import Overflow, WhatIf
+from tallyloop.reports.whatif.report import what_if
 
 __all__ = [
     "DIMENSIONS",
@@ -81,6 +84,7 @@ __all__ = [
     "MessageItem",
     "Milestone",
     "MissCause",
+    "Overflow",
     "Period",
     "Ranking",
     "Remainder",
@@ -96,6 +100,7 @@ __all__ = [
     "TimelineItem",
     "ToolReport",
     "ToolShare",
+    "WhatIf",
     "annotations_of",
     "breakdown",
     "by_tool",
@@ -124,4 +129,5 @@ __all__ = [
     "series",
     "session_headings",
     "total",
+    "what_if",
 ]

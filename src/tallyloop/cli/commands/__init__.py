@@ -31,6 +31,7 @@ from tallyloop.cli.commands import (
     ui,
     upgrade,
     usage,
+    whatif,
     worker,
 )
 
@@ -61,5 +62,6 @@ COMMANDS = [
     ui.ui,
     upgrade.upgrade,
     usage.usage,
+    whatif.whatif,
     worker.worker,
 ]

@@ -1,0 +1,174 @@
+"""Works out what a call would read from the provider's prompt cache, and what it would write.
+
+For another model this follows the provider's published rules. For the recorded model there is
+better evidence: a call that missed, or that hit after a long wait, would have done so again.
+"""
+
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from tallyloop.core.messages import AssistantMessage
+from tallyloop.core.protocols import GenerativeModel, spec_of
+from tallyloop.core.usage import Usage
+from tallyloop.models.caching import cache_rules
+from tallyloop.models.http_model import HttpModel
+from tallyloop.reports.whatif.sizes import RequestSeries
+
+# A cache with marks looks for an earlier mark within this many content blocks of a request's end.
+_LOOKBACK_BLOCKS = 20
+# A model's rates are compared for a call of this size.
+_SAMPLE_TOKENS = 10_000
+
+
+class Match(NamedTuple):
+    """How much of a request the cache has been given before.
+
+    Attributes:
+        tokens: The tokens at its start that an earlier call of the session left there.
+        is_fresh: Whether they were last used within the cache's lifetime.
+        borrowed: The tokens at its start that other sessions could have left there.
+    """
+
+    tokens: int
+    is_fresh: bool
+    borrowed: int = 0
+
+
+class PromptCache:
+    """What one model's prompt cache has been given by one series of requests."""
+
+    def __init__(self, model: GenerativeModel) -> None:
+        self._model = model
+        self._rules = cache_rules(spec_of(model))
+        self._lifetime = self._rules.lifetime
+        self._sends_marks = self._marks_system = self._is_self_hosted = False
+        if isinstance(model, HttpModel):
+            target = model.target
+            self._rules = cache_rules(f"{model.provider}:{target.known_as}")
+            self._sends_marks = target.caching in ("request", "messages")
+            self._marks_system = target.caching == "messages"
+            self._is_self_hosted = target.provider.self_hosted
+            self._lifetime = self._rules.lifetime
+            if self._sends_marks and target.prompt_cache == "1h":
+                self._lifetime = timedelta(hours=1)
+        self._is_explicit = self._rules.is_explicit or self._sends_marks
+        self._last_used: datetime | None = None
+        # Where earlier requests ended, as a number of parts, and when each was last used.
+        self._marks: list[tuple[int, datetime]] = []
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the session has yet to send this model a request."""
+        return self._last_used is None
+
+    def send(self, request: RequestSeries, input_tokens: int, now: datetime) -> Match:
+        """Look the series' latest request up, and then add it."""
+        parts, used = request.shared_parts, self._last_used
+        if self._is_explicit:
+            parts, used = self._follow_marks(request, now)
+        self._last_used = now
+        can_borrow = self._marks_system or not self._is_explicit
+        return Match(
+            tokens=request.tokens_in(parts, input_tokens),
+            is_fresh=self._is_fresh(used, now),
+            borrowed=request.tokens_in(1, input_tokens) if can_borrow else 0,
+        )
+
+    def send_unseen(self, shared_tokens: int, now: datetime) -> Match:
+        """Do as `send` does for a request whose content is gone, given what it likely repeated."""
+        used, self._last_used = self._last_used, now
+        return Match(shared_tokens, self._is_fresh(used, now))
+
+    def by_rules(self, match: Match, input_tokens: int, warm_tokens: int) -> tuple[int, int]:
+        """Return the tokens read and written by a model that has no record in this session.
+
+        Args:
+            match: What the cache has of the request.
+            input_tokens: The size of the request.
+            warm_tokens: What the recorded call read, which shows whether other sessions had just
+                sent the same prefix.
+        """
+        caches, charges_writes = self._habits()
+        if not caches or input_tokens < self._rules.min_tokens:
+            return 0, 0
+        own = match.tokens if match.is_fresh else 0
+        read = self._readable(max(own, min(match.borrowed, warm_tokens)))
+        return read, input_tokens - read if charges_writes else 0
+
+    def like_recorded(
+        self, recorded: Match, changed: Match, usage: Usage, input_tokens: int, seen: Usage
+    ) -> tuple[int, int]:
+        """Return the tokens read and written if the cache behaves as it did for the recorded call.
+
+        Args:
+            recorded: What the cache had of the recorded request.
+            changed: What it would have of the changed one.
+            usage: The counts of the recorded call.
+            input_tokens: The size of the changed request.
+            seen: The sum of the session's calls to this model, which shows what it reports at all.
+        """
+        was_read, smallest = usage.cache_read_tokens, self._rules.min_tokens
+        if recorded.tokens >= smallest or (recorded.tokens and was_read):
+            read = round(changed.tokens * min(was_read / recorded.tokens, 1))
+            if changed.tokens:
+                read += max(was_read - recorded.tokens, 0)
+        elif changed.is_fresh and (seen.cache_read_tokens or seen.cache_write_tokens):
+            read = self._readable(changed.tokens)  # The recorded call had nothing to read.
+        else:
+            read = 0
+        read = min(max(read, min(changed.borrowed, was_read)), input_tokens)
+        if read < smallest <= was_read:
+            read = 0
+
+        if input_tokens < smallest <= usage.input_tokens:
+            return 0, 0
+        unread = usage.input_tokens - was_read
+        share_written = 1.0 if seen.cache_write_tokens else 0.0
+        if unread > 0 and not usage.input_tokens < smallest <= input_tokens:
+            share_written = min(usage.cache_write_tokens / unread, 1)
+        return read, round((input_tokens - read) * share_written)
+
+    def raw_usage(self, written: int) -> dict[str, Any] | None:
+        """Return the usage object that prices these writes, if they last longer than usual."""
+        if self._lifetime == self._rules.lifetime:
+            return None
+        return {"cache_creation": {"ephemeral_1h_input_tokens": written}}
+
+    def _habits(self) -> tuple[bool, bool]:
+        """Say whether the model reads from a cache, and whether it reports what it writes."""
+        if self._is_explicit:
+            return self._sends_marks, True
+        # An automatic cache shows in the price, as a discount on reads and a premium on writes.
+        plain = self._model.cost(Usage(_SAMPLE_TOKENS))
+        read = self._model.cost(Usage(_SAMPLE_TOKENS, cache_read_tokens=_SAMPLE_TOKENS))
+        written = self._model.cost(Usage(_SAMPLE_TOKENS, cache_write_tokens=_SAMPLE_TOKENS))
+        if plain is None or read is None or written is None:
+            return self._is_self_hosted, False
+        return read < plain or self._is_self_hosted, written > plain
+
+    def _readable(self, tokens: int) -> int:
+        if tokens < self._rules.min_tokens:
+            return 0
+        return tokens - tokens % self._rules.block_tokens
+
+    def _is_fresh(self, used: datetime | None, now: datetime) -> bool:
+        return used is not None and now - used <= self._lifetime
+
+    def _follow_marks(self, request: RequestSeries, now: datetime) -> tuple[int, datetime | None]:
+        """Return the parts up to the last mark that can be found, and when it was last used."""
+        marks = self._marks
+        while marks and marks[-1][0] > request.shared_parts:
+            marks.pop()
+        found = (min(request.shared_parts, 1) if self._marks_system else 0, self._last_used)
+        if marks and _is_within_lookback(request, marks[-1][0]):
+            found = marks[-1]
+            if self._is_fresh(found[1], now):
+                marks[-1] = (found[0], now)
+        marks.append((len(request.messages) + 1, now))
+        return found
+
+
+def _is_within_lookback(request: RequestSeries, parts: int) -> bool:
+    later = request.messages[parts - 1 : parts + _LOOKBACK_BLOCKS]
+    blocks = sum(len(each.parts) if isinstance(each, AssistantMessage) else 1 for each in later)
+    return blocks < _LOOKBACK_BLOCKS

@@ -1,0 +1,179 @@
+"""Turns the ledger row of a call into the row that the call would have had."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from tallyloop.config.request import RequestCache
+from tallyloop.context.policy import ContextPolicy
+from tallyloop.core.estimate import TokenCalibration
+from tallyloop.core.protocols import GenerativeModel, spec_of
+from tallyloop.core.state import AgentState
+from tallyloop.core.usage import SUMMARY, CallRow, Usage, UsageSource
+from tallyloop.reports.whatif.cache import Match, PromptCache
+from tallyloop.reports.whatif.changes import Changes
+from tallyloop.reports.whatif.sizes import RequestSeries, Scales, common_length, predicted_input
+from tallyloop.reports.whatif.stand_ins import StandIns, cost_at, rescaled_cost, spec_in
+
+
+class Side:
+    """The requests of one of the two runs, and the prompt caches that they fill, for each model.
+
+    Attributes:
+        counts: Our own token counts.
+    """
+
+    def __init__(self, scales: Scales) -> None:
+        self.counts = RequestCache(ContextPolicy())
+        self._scales = scales
+        self._by_model: dict[str, tuple[RequestSeries, PromptCache]] = {}
+
+    def of(self, model: GenerativeModel) -> tuple[RequestSeries, PromptCache]:
+        """Return the requests to this model, and its cache."""
+        spec = spec_of(model)
+        if spec not in self._by_model:
+            series = RequestSeries(model, self.counts, self._scales)
+            self._by_model[spec] = (series, PromptCache(model))
+        return self._by_model[spec]
+
+
+class Predictor:
+    """Predicts the calls of one session, which it must be given in their order.
+
+    Args:
+        rows: All the session's own rows.
+        changes: What the user has changed.
+        stand_ins: The models.
+
+    Attributes:
+        scales: The provider's tokens for each of ours.
+        recorded: The requests that were sent.
+        changed: The requests that would have been.
+    """
+
+    def __init__(self, rows: Sequence[CallRow], changes: Changes, stand_ins: StandIns) -> None:
+        self.scales = Scales()
+        self.recorded = Side(self.scales)
+        self.changed = Side(self.scales)
+        self._changes = changes
+        self._stand_ins = stand_ins
+        self._models = stand_ins.recorded(rows)
+        self._seen = dict.fromkeys(self._models, Usage())
+        for row in rows:
+            self._seen[spec_in(row)] += row.usage
+        self._last_counts: dict[str, TokenCalibration] = {}
+        self._last_unseen_input = 0
+
+    def recorded_model(self, row: CallRow) -> GenerativeModel:
+        """Return the model that made this call."""
+        return self._models[spec_in(row)]
+
+    def model_for(self, row: CallRow) -> GenerativeModel:
+        """Return the model that would make this call."""
+        if self._stand_ins.other is not None and self._stand_ins.replaces(row):
+            return self._stand_ins.other
+        return self.recorded_model(row)
+
+    def generation(
+        self, row: CallRow, recorded: AgentState, changed: AgentState, *, is_padded: bool
+    ) -> CallRow:
+        """Predict a call for a reply, given the state before it in each of the two runs.
+
+        `is_padded` says that its count includes what hosted tools found.
+        """
+        usage = row.usage
+        if not usage.input_tokens:  # It was turned away, so no cache has seen it.
+            return self.resized(row, 1)
+        sent, sent_cache = self.recorded.of(self.recorded_model(row))
+        sent.advance(recorded)
+        self._learn_scale(row, sent, is_padded=is_padded)
+        sent.weigh(recorded)
+        request, cache = self.changed.of(self.model_for(row))
+        request.advance(changed)
+        request.weigh(changed)
+
+        ratio, is_first = self._token_ratio(row), cache.is_empty
+        tokens = round(predicted_input(usage.input_tokens, sent, request) * ratio)
+        sent_match = sent_cache.send(sent, usage.input_tokens, row.started_at)
+        match = cache.send(request, tokens, row.started_at)
+        if is_first and len(request.messages) > 1:  # A fork can read what its source has cached.
+            shared_parts = common_length(request.messages, sent.messages) + 1
+            match = match._replace(borrowed=request.tokens_in(shared_parts, tokens))
+
+        if self._stand_ins.replaces(row):
+            cached = cache.by_rules(match, tokens, round(usage.cache_read_tokens * ratio))
+        elif tokens == usage.input_tokens and match.tokens == sent_match.tokens:
+            cached = (usage.cache_read_tokens, usage.cache_write_tokens)
+        else:
+            cached = cache.like_recorded(sent_match, match, usage, tokens, self._seen[spec_in(row)])
+        return self._with_input(row, tokens, *cached)
+
+    def unseen(self, row: CallRow) -> CallRow:
+        """Predict a call from its row alone. It is taken to repeat a smaller one before it."""
+        usage = row.usage
+        if row.purpose == SUMMARY or not usage.input_tokens or not self._stand_ins.replaces(row):
+            return self.resized(row, 1)
+        ratio = self._token_ratio(row)
+        tokens, last = round(usage.input_tokens * ratio), self._last_unseen_input
+        self._last_unseen_input = tokens
+        _, cache = self.changed.of(self.model_for(row))
+        match = cache.send_unseen(last if last <= tokens else 0, row.started_at)
+        return self._with_input(row, tokens, *cache.by_rules(match, tokens, 0))
+
+    def resized(self, row: CallRow, factor: float) -> CallRow:
+        """Predict a call that shares nothing with any other, and whose input grows by `factor`."""
+        usage = row.usage
+        tokens = round(usage.input_tokens * factor * self._token_ratio(row))
+        if self._stand_ins.replaces(row):
+            _, cache = self.changed.of(self.model_for(row))
+            return self._with_input(row, tokens, *cache.by_rules(Match(0, False), tokens, 0))
+        read, written = usage.cache_read_tokens * factor, usage.cache_write_tokens * factor
+        return self._with_input(row, tokens, round(read), round(written))
+
+    def new_summary(self, like: CallRow, counted_input: int, counted_output: int) -> CallRow:
+        """Predict a summary's call that was never made, by the model that made the call `like`."""
+        model, scale = self.model_for(like), self.scales.usual * self._token_ratio(like)
+        tokens = round(counted_input * scale)
+        _, cache = self.changed.of(model)
+        _, written = cache.by_rules(Match(0, False), tokens, 0)
+        usage = Usage(tokens, round(counted_output * scale), cache_write_tokens=written)
+        has_price = like.cost is not None or self._is_repriced(like)
+        cost = cost_at(model, usage, 0, cache.raw_usage(written)) if has_price else None
+        return replace(_estimated(like, model, usage, cost), purpose=SUMMARY, searches=0)
+
+    def _learn_scale(self, row: CallRow, sent: RequestSeries, *, is_padded: bool) -> None:
+        previous = self._last_counts.pop(spec_in(row), None)
+        if is_padded:
+            return
+        latest = TokenCalibration(spec_in(row), row.usage.input_tokens, sent.counted)
+        is_reported = row.source is UsageSource.PROVIDER
+        self.scales.learn(latest, previous if is_reported and sent.only_grew else None)
+        if is_reported:
+            self._last_counts[spec_in(row)] = latest
+
+    def _token_ratio(self, row: CallRow) -> float:
+        return (self._changes.token_ratio or 1) if self._stand_ins.replaces(row) else 1
+
+    def _is_repriced(self, row: CallRow) -> bool:
+        return self._changes.price is not None or self._stand_ins.replaces(row)
+
+    def _with_input(self, row: CallRow, tokens: int, read: int, written: int) -> CallRow:
+        """Return the row with this input and the cost that follows from it."""
+        model, ratio = self.model_for(row), self._token_ratio(row)
+        output, reasoning = row.usage.output_tokens * ratio, row.usage.reasoning_tokens * ratio
+        usage = Usage(tokens, round(output), read, written, round(reasoning))
+        if not self._is_repriced(row):
+            if usage == row.usage:
+                return row
+            return _estimated(row, model, usage, rescaled_cost(model, row, usage))
+        _, cache = self.changed.of(model)
+        cost = cost_at(model, usage, row.searches, cache.raw_usage(written))
+        if usage == row.usage and not self._stand_ins.replaces(row):
+            return replace(row, cost=cost, billed=False)
+        return _estimated(row, model, usage, cost)
+
+
+def _estimated(row: CallRow, model: GenerativeModel, usage: Usage, cost: int | None) -> CallRow:
+    source = UsageSource.ESTIMATE if usage.input_tokens else row.source
+    row = replace(row, provider=model.provider, model=model.name, billed=False)
+    return replace(row, usage=usage, cost=cost, source=source)

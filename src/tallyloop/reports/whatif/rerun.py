@@ -1,0 +1,225 @@
+"""Goes through one session's journal as a run with other settings would have. It does no I/O."""
+
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tallyloop.context.tokens import estimate_tokens
+from tallyloop.core import records as r
+from tallyloop.core.errors import ContextOverflow
+from tallyloop.core.fold import apply
+from tallyloop.core.request import Request
+from tallyloop.core.state import AgentState
+from tallyloop.core.usage import SUMMARY, CallRow, UsageSource
+from tallyloop.core.window import Window
+from tallyloop.reports.whatif import recorded_policy
+from tallyloop.reports.whatif.changes import Changes
+from tallyloop.reports.whatif.gate import OfflineGate
+from tallyloop.reports.whatif.predictor import Predictor
+from tallyloop.reports.whatif.stand_ins import StandIns, spec_in
+
+# If a session has no summary to go by, a new one is taken to have about this many tokens, and no
+# more than this share of what it summarises.
+_SUMMARY_TOKENS = 500
+_SUMMARY_SHARE = 0.1
+_SUMMARY_SENTENCE = "The agent looked up the records that were asked for, and noted what it found. "
+
+
+class Prediction(NamedTuple):
+    """One call of the changed run.
+
+    Attributes:
+        basis: The recorded row that it stands for, or for a new summary the row that it precedes.
+        row: The row that it would have had.
+        overflow: Why its request would not have been sent, if that cannot fit the window.
+        is_new: Whether the recorded run made no such call.
+        is_unseen: Whether its content has been erased from the journal.
+    """
+
+    basis: CallRow
+    row: CallRow
+    overflow: ContextOverflow | None = None
+    is_new: bool = False
+    is_unseen: bool = False
+
+
+class Rerun:
+    """Folds a journal as it was recorded and, beside that, with the changes.
+
+    Args:
+        entries: The session's whole journal.
+        rows: All its own rows in the ledger.
+        changes: What the user has changed.
+        stand_ins: The models.
+    """
+
+    def __init__(
+        self,
+        entries: Sequence[r.Entry],
+        rows: Sequence[CallRow],
+        changes: Changes,
+        stand_ins: StandIns,
+    ) -> None:
+        self._records = [entry.record for entry in entries]
+        self._rows = {row.id: row for row in rows}
+        self._changes = changes
+        self._stand_ins = stand_ins
+        self._predictor = Predictor(rows, changes, stand_ins)
+        self._policy = recorded_policy.policy_for(changes, self._records)
+        self._recorded = self._changed = AgentState()
+        self._latest: CallRow | None = None  # This is the prediction for the latest reply's call.
+
+        # A deferred call opens again under the same id, and it is the last opening that was sent.
+        self._opened_at: dict[str, int] = {}
+        self._padded: set[str] = set()
+        self._typical_summary = ""
+        for place, record in enumerate(self._records):
+            if type(record) is r.CallOpened:
+                self._opened_at[record.row.id] = place
+            elif type(record) is r.CallClosed and record.used_hosted_tools:
+                self._padded.add(record.call)
+            elif type(record) is r.CompactionPoint and record.summarised:
+                self._typical_summary = record.compaction.summary
+        self._summary_rows = [row for row in rows if row.purpose == SUMMARY]
+
+        # These are the recorded calls for a summary since the last call for a reply, each with our
+        # count of the conversation before it, and the summary that came of them.
+        self._summaries_due: list[tuple[CallRow, int]] = []
+        self._summary_due: str | None = None
+        self._summaries_made: list[Prediction] = []
+
+    async def predictions(self) -> AsyncIterator[Prediction]:
+        """Yield each call of the changed run."""
+        for row in self._rows.values():
+            if row.id not in self._opened_at:
+                yield Prediction(row, self._predictor.unseen(row), is_unseen=True)
+        for place, record in enumerate(self._records):
+            if type(record) is r.CallOpened and self._opened_at[record.row.id] == place:
+                if record.row.id not in self._rows:
+                    break  # The session is running, and made this call after its rows were read.
+                for prediction in await self._call(self._rows[record.row.id]):
+                    yield prediction
+            self._follow(record)
+        for prediction in self._summaries_as_recorded():
+            yield prediction
+
+    async def _call(self, row: CallRow) -> list[Prediction]:
+        """Return the calls that the changed run makes at the point where this one was made."""
+        if row.purpose == SUMMARY:
+            self._summaries_due.append((row, self._size_now(row, changed=False)))
+            is_asked_by_user = self._recorded.idle
+            return self._summaries_as_recorded() if is_asked_by_user else []
+        self._summaries_made = []
+        prediction = await self._generation(row)
+        return [*self._summaries_made, prediction]
+
+    async def _generation(self, row: CallRow) -> Prediction:
+        """Have the policy make the changed request fit, and then predict its call."""
+        predictor, is_replaced = self._predictor, self._stand_ins.replaces(row)
+        gate = OfflineGate(
+            self._changed,
+            predictor.model_for(row),
+            self._stand_ins.other_window if is_replaced else self._own_window(row),
+            predictor.changed.counts,
+            is_fallback=row.fallback > 0 and not is_replaced,
+            summarise=partial(self._summarise, row),
+        )
+        overflow = None
+        try:
+            await self._policy.admit(gate)
+        except ContextOverflow as error:
+            overflow = error
+        self._changed = gate.state
+        self._summaries_due, self._summary_due = [], None
+        is_padded = row.id in self._padded
+        self._latest = predictor.generation(row, self._recorded, self._changed, is_padded=is_padded)
+        return Prediction(row, self._latest, overflow)
+
+    def _own_window(self, row: CallRow) -> Window | None:
+        tokens = row.context_window
+        if self._changes.context_window and self._stand_ins.is_chosen(row) and not row.fallback:
+            tokens = self._changes.context_window
+        return self._predictor.recorded_model(row).window_of(tokens) if tokens else None
+
+    def _summarise(self, row: CallRow, request: Request) -> str | None:
+        """Return the summary that the policy asks for before the call of `row`."""
+        if self._summaries_due:  # The recorded run asked for one at this point too.
+            self._summaries_made += self._summaries_as_recorded()
+            return self._summary_due
+        counted = request.estimated_input_tokens
+        text = self._typical_summary
+        if not text or estimate_tokens(text) > counted / 2:
+            tokens = min(_SUMMARY_TOKENS, counted * _SUMMARY_SHARE)
+            text = _SUMMARY_SENTENCE * max(round(tokens / estimate_tokens(_SUMMARY_SENTENCE)), 1)
+        like = self._summary_rows[-1] if self._summary_rows else row
+        made = self._predictor.new_summary(like, counted, estimate_tokens(text))
+        basis = replace(row, provider=like.provider, model=like.model, purpose=SUMMARY)
+        self._summaries_made.append(Prediction(basis, made, is_new=True))
+        return text
+
+    def _summaries_as_recorded(self) -> list[Prediction]:
+        """Make the summaries that are due, each in proportion to the conversation before it."""
+        made = []
+        for row, recorded_size in self._summaries_due:
+            factor = self._size_now(row, changed=True) / recorded_size
+            made.append(Prediction(row, self._predictor.resized(row, factor)))
+        self._summaries_due = []
+        return made
+
+    def _size_now(self, row: CallRow, *, changed: bool) -> int:
+        predictor = self._predictor
+        if changed:
+            measured = predictor.changed.counts.measure(self._changed, predictor.model_for(row))
+        else:
+            model = predictor.recorded_model(row)
+            measured = predictor.recorded.counts.measure(self._recorded, model)
+        return max(sum(measured.sizes), 1)
+
+    def _follow(self, record: r.Record) -> None:
+        """Apply a record to the recorded state, and what becomes of it to the changed one."""
+        as_changed = self._as_changed(record)
+        self._recorded = apply(self._recorded, record)
+        if as_changed is not None:
+            self._changed = apply(self._changed, as_changed)
+
+    def _as_changed(self, record: r.Record) -> r.Record | None:
+        """Return a record as the changed run has it, or `None` if that run does without it."""
+        latest = self._latest
+        match record:
+            # The policy calibrates its estimates by the counts of the call before.
+            case r.CallOpened(row=row) if latest and latest.id == row.id:
+                model = self._predictor.model_for(self._rows[row.id])
+                counted = self._predictor.changed.counts.measure(self._changed, model).counted
+                opened = replace(row, provider=model.provider, model=model.name)
+                return replace(record, row=opened, counted=counted)
+            case r.CallClosed(call=call, closing=closing) if latest and latest.id == call:
+                if closing.source is UsageSource.PROVIDER:
+                    return replace(record, closing=replace(closing, usage=latest.usage))
+            case r.Replied(message=message) if latest:
+                # Reasoning is sent back only to the model that wrote it, which is now this one.
+                if message.origin == spec_in(self._rows[latest.id]) != spec_in(latest):
+                    return replace(record, message=replace(message, origin=spec_in(latest)))
+            case r.Cut():
+                return record if self._keeps(record) else None
+            case r.CompactionPoint(compaction=compaction):
+                # Between runs it is the user who asks for a compaction, and would do so again.
+                if self._recorded.idle:
+                    return record if self._changed.view.start <= compaction.start else None
+                self._summary_due = compaction.summary if record.summarised else None
+                return None
+            case r.Forked():
+                return recorded_policy.without_changed_cuts(record, self._changes)
+            case r.HistoryTruncated(length):
+                self._predictor.scales.forget_from(length)
+            case r.HistoryReplaced():
+                self._predictor.scales.forget_from(0)
+        return record
+
+    def _keeps(self, cut: r.Cut) -> bool:
+        if not self._recorded.idle and recorded_policy.is_decided_again(cut, self._changes):
+            return False
+        # A recorded cut must not bring back what the changed run has already cut.
+        own = self._changed.view.cuts.get(cut.index)
+        return bool(cut.model) or own is None or len(cut.message.text) < len(own.text)
