@@ -23,6 +23,7 @@ import speed
 import storage
 import stored_files
 import turns
+import whatif
 from contenders import HARNESS, PEERS, SERVED_PEER, pins
 from report import Target, verdicts
 from rig import Rig, provider
@@ -55,6 +56,7 @@ SCENARIOS = {
         caps.capped,
         listing.listing,
         dashboard.overview,
+        whatif.whatif,
         faults.kill,
         faults.cut,
         faults.oversized,

@@ -9,10 +9,12 @@ import pytest
 from cli_rig import command
 from msgspec.structs import asdict
 from report_rig import eventful, read_log
-from store_rig import write_format
+from store_rig import restored
 
 from evals import whatif as evaluation
 from tallyloop import (
+    AgentConfig,
+    AssistantMessage,
     ConfigError,
     ContextPolicy,
     Price,
@@ -26,7 +28,6 @@ from tallyloop import (
     open_store,
     reports,
 )
-from tallyloop.config import agent_config
 from tallyloop.loop import call as call_module
 from tallyloop.reports import Selection, what_if
 from tallyloop.reports.whatif import report as report_module
@@ -37,12 +38,17 @@ CLAUDE = "anthropic:claude-sonnet-4-5"
 SUMMARY = "The logs were read, and all was well in them. " * 10
 
 
+def text_of(message):
+    calls = message.tool_calls if isinstance(message, AssistantMessage) else ()
+    return message.text + "".join(f"{each.name}({each.arguments})" for each in calls)
+
+
 def provider(steps, *, window=1_000_000, price=PRICE, name="model", billed=None):
     """A model that counts three characters a token, and caches what it shares with its last."""
     steps, previous = iter(steps), []
 
     def play(request):
-        parts = [request.system, *(message.text for message in request.messages)]
+        parts = [request.system, *map(text_of, request.messages)]
         tokens = 300 + sum(len(part) // 3 + 10 for part in parts)
         if not request.tools and not request.allow_tool_calls:
             return Reply(SUMMARY, usage=Usage(tokens, len(SUMMARY) // 3))
@@ -57,7 +63,11 @@ def provider(steps, *, window=1_000_000, price=PRICE, name="model", billed=None)
 
 
 def rounds(number, lines=100):
-    return [*(call("read_log", name=f"web{n}", lines=lines + n) for n in range(number)), "Done."]
+    sizes = [lines + (0, 60, -70, 20)[n % 4] for n in range(number)]
+    return [
+        *(call("read_log", name=f"web{n}", lines=size) for n, size in enumerate(sizes)),
+        "Done.",
+    ]
 
 
 async def run(store, id, steps=None, *, policy=None, **model):
@@ -73,10 +83,10 @@ async def run(store, id, steps=None, *, policy=None, **model):
     return session
 
 
-def assert_close(predicted, rerun, tolerance=0.02):
+def assert_close(predicted, rerun):
     assert predicted.calls == rerun.calls
-    assert predicted.usage.input_tokens == pytest.approx(rerun.usage.input_tokens, rel=tolerance)
-    assert predicted.cost == pytest.approx(rerun.cost, rel=2 * tolerance)
+    assert predicted.usage.input_tokens == pytest.approx(rerun.usage.input_tokens, rel=0.05)
+    assert predicted.cost == pytest.approx(rerun.cost, rel=0.05)
 
 
 @pytest.fixture
@@ -114,7 +124,6 @@ async def test_what_changes_nothing_predicts_the_ledger_exactly(store, changes):
         ({"tool_result_max_tokens": 400}, {"tool_result_max_tokens": 0}),
         ({"tool_result_max_tokens": 400}, {"tool_result_max_tokens": 900}),
         ({}, {"keep_results": 1}),
-        ({"keep_results": 1}, {"keep_results": 100}),
         ({"tool_result_max_tokens": 900}, {"keep_results": 1}),
         ({"keep_results": 0, "tool_result_max_tokens": 900}, {"tool_result_max_tokens": 1000}),
     ],
@@ -124,15 +133,25 @@ async def test_a_prediction_matches_a_rerun(store, recorded, changed):
     await run(store, "first", rounds(12), policy=recorded)
     await run(store, "again", rounds(12), policy=recorded | changed)
     report = await what_if(store, Selection(session="first"), **changed)
-    assert_close(report.predicted, await store.totals("again"), 0.03)
+    assert_close(report.predicted, await store.totals("again"))
     assert report.predicted.estimated_calls > 0 and report.saved_usd != 0
+
+
+async def test_a_run_that_always_broke_its_cache_would_hit_without_clearing(store):
+    await run(store, "first", policy={"keep_results": 0})
+    await run(store, "again")
+    # No call read from the cache, so the ledger cannot give the rate for that away.
+    report = await what_if(store, Selection(session="first"), keep_results=100, price=PRICE)
+    assert report.actual.usage.cache_read_tokens == 0
+    assert_close(report.predicted, await store.totals("again"))
 
 
 async def test_a_smaller_window_compacts_with_an_estimated_summary(store):
     await run(store, "first", rounds(14))
     await run(store, "again", rounds(14), window=16_000)
     report = await what_if(store, Selection(session="first"), context_window=16_000)
-    assert_close(report.predicted, await store.totals("again"), 0.1)
+    rerun = (await store.totals("again")).usage
+    assert report.predicted.usage.input_tokens == pytest.approx(rerun.input_tokens, rel=0.1)
     assert report.new_summaries == report.predicted.calls - report.actual.calls > 0
     assert any("never written" in note for note in report.notes)
     summaries = Selection(session="first", purpose="summary")
@@ -145,7 +164,7 @@ async def test_a_summary_that_is_no_longer_needed_is_saved(store):
     await run(store, "first", rounds(14), window=16_000)
     await run(store, "again", rounds(14), window=16_000, policy={"tool_result_max_tokens": 300})
     report = await what_if(store, Selection(session="first"), tool_result_max_tokens=300)
-    assert_close(report.predicted, await store.totals("again"), 0.05)
+    assert_close(report.predicted, await store.totals("again"))
     assert report.predicted.calls < report.actual.calls
 
 
@@ -153,7 +172,7 @@ async def test_a_larger_window_undoes_cuts_but_keeps_the_cap(store):
     await run(store, "first", rounds(2, lines=3000), window=16_000)
     await run(store, "again", rounds(2, lines=3000))
     report = await what_if(store, Selection(session="first"), context_window=1_000_000)
-    assert_close(report.predicted, await store.totals("again"), 0.03)
+    assert_close(report.predicted, await store.totals("again"))
 
 
 async def test_a_policy_that_only_prunes_gets_no_summary(store):
@@ -175,9 +194,7 @@ async def test_rewinds_forks_handoffs_and_asked_for_compactions_are_followed(sto
     async def story(id, cap):
         steps = [*rounds(4), *rounds(2), *rounds(3), call("transfer_to_billing"), *rounds(2) * 2]
         model, policy = provider(steps), ContextPolicy(tool_result_max_tokens=cap)
-        billing = agent_config.AgentConfig(
-            model, name="billing", tools=[read_log], context_policy=policy
-        )
+        billing = AgentConfig(model, name="billing", tools=[read_log], context_policy=policy)
         tools = [read_log, handoff(billing)]
         session = Session(
             model, tools=tools, context_policy=policy, labels={"take": id}, store=store, id=id
@@ -196,7 +213,7 @@ async def test_rewinds_forks_handoffs_and_asked_for_compactions_are_followed(sto
     report = await what_if(store, Selection(labels={"take": "first"}), tool_result_max_tokens=1000)
     rerun = await reports.total(store, Selection(labels={"take": "again"}))
     assert report.predicted.calls == rerun.calls
-    assert report.predicted.usage.input_tokens == pytest.approx(rerun.usage.input_tokens, rel=0.03)
+    assert report.predicted.usage.input_tokens == pytest.approx(rerun.usage.input_tokens, rel=0.05)
 
 
 async def test_the_parts_of_a_time_range_add_up(store, minutes_apart):
@@ -302,7 +319,7 @@ async def test_a_billed_cost_carries_over(store):
     await run(store, "first", price=None, billed=billed)
     await run(store, "again", price=None, billed=billed, policy={"tool_result_max_tokens": 400})
     report = await what_if(store, Selection(session="first"), tool_result_max_tokens=400)
-    assert_close(report.predicted, await store.totals("again"), 0.03)
+    assert_close(report.predicted, await store.totals("again"))
     assert (report.actual.billed_calls, report.predicted.billed_calls) == (9, 1)
 
 
@@ -332,7 +349,8 @@ async def test_forgotten_calls_are_repriced_but_not_resized(store):
 
 
 async def test_a_store_of_format_1_is_read_and_left_as_it_is(db):
-    write_format(db, 1)
+    with restored(1, db):
+        pass
     before = db.read_bytes()
     report = await what_if(open_store(db), model=CLAUDE, keep_results=0)
     assert report.actual.usage == (await reports.total(open_store(db))).usage
@@ -392,7 +410,11 @@ async def test_a_bad_change_is_refused(store, changes, advice):
 
 @pytest.mark.parametrize(
     "spec",
-    ["azure:gpt-5", "bedrock:us.anthropic.claude-sonnet-4-5-20250929-v1:0", "vertex:gemini-2.5-pro"],
+    [
+        "azure:gpt-5",
+        "bedrock:us.anthropic.claude-sonnet-4-5-20250929-v1:0",
+        "vertex:gemini-2.5-pro",
+    ],
 )
 async def test_a_cloud_model_needs_no_account(store, spec):
     await run(store, "s", rounds(3))

@@ -5,7 +5,7 @@ how many tokens its request had. An estimate therefore starts from the provider'
 relies on our own only for what has changed since.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import compress, count
 from operator import is_not
 
@@ -144,7 +144,7 @@ class TokenCounter:
             self.start_afresh()
         if prefix is not self._prefix or output is not self._output:
             self._measure_prefix(prefix, output)
-        unchanged = _common_length(messages, self._messages)
+        unchanged = common_length(messages, self._messages)
         added = [self.size_of(message) for message in messages[unchanged:]]
         self._total += sum(added) - sum(self.sizes[unchanged:])
         self.sizes[unchanged:] = added
@@ -211,7 +211,7 @@ class TokenCounter:
         return self.count_text(codec.dumps(value).decode())
 
 
-def _common_length(first: list[Message], second: list[Message]) -> int:
+def common_length(first: Sequence[Message], second: Sequence[Message]) -> int:
     """Return how many messages at the start of the two lists are the same.
 
     This goes over the whole history before every request, so it has no loop in Python.

@@ -18,6 +18,8 @@ from tallyloop.frontend import escape_controls
 if TYPE_CHECKING:
     from tallyloop.reports import WhatIf
 
+# No session has so many results, so to keep these is to clear none.
+_ALL_RESULTS = 10**9
 # These are the rows of the table, each with its field of `Usage`.
 _COUNTS = {
     "input": "input_tokens",
@@ -29,10 +31,10 @@ _COUNTS = {
 
 def _parse_keep_results(text: str) -> int:
     if text.lower() == "all":
-        return sys.maxsize
+        return _ALL_RESULTS
     if not (text.isascii() and text.isdigit()):
         raise ConfigError(f"Give a whole number, or all, not {text!r}.")
-    return min(int(text), sys.maxsize)
+    return int(text)
 
 
 @click.command()

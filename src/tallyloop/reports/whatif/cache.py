@@ -52,6 +52,7 @@ class PromptCache:
             if self._sends_marks and target.prompt_cache == "1h":
                 self._lifetime = timedelta(hours=1)
         self._is_explicit = self._rules.is_explicit or self._sends_marks
+        self._has_missed = False
         self._last_used: datetime | None = None
         # Where earlier requests ended, as a number of parts, and when each was last used.
         self._marks: list[tuple[int, datetime]] = []
@@ -109,10 +110,11 @@ class PromptCache:
         """
         was_read, smallest = usage.cache_read_tokens, self._rules.min_tokens
         if recorded.tokens >= smallest or (recorded.tokens and was_read):
+            self._has_missed |= recorded.is_fresh and not was_read
             read = round(changed.tokens * min(was_read / recorded.tokens, 1))
             if changed.tokens:
                 read += max(was_read - recorded.tokens, 0)
-        elif changed.is_fresh and (seen.cache_read_tokens or seen.cache_write_tokens):
+        elif changed.is_fresh and self._is_in_use(seen):
             read = self._readable(changed.tokens)  # The recorded call had nothing to read.
         else:
             read = 0
@@ -133,6 +135,13 @@ class PromptCache:
         if self._lifetime == self._rules.lifetime:
             return None
         return {"cache_creation": {"ephemeral_1h_input_tokens": written}}
+
+    def _is_in_use(self, seen: Usage) -> bool:
+        """Say whether the recorded model caches. If no call has shown that, its rules decide."""
+        if seen.cache_read_tokens or seen.cache_write_tokens:
+            return True
+        caches, reports_writes = self._habits()
+        return caches and not reports_writes and not self._has_missed
 
     def _habits(self) -> tuple[bool, bool]:
         """Say whether the model reads from a cache, and whether it reports what it writes."""

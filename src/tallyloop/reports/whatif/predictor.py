@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from tallyloop.config.request import RequestCache
-from tallyloop.context.policy import ContextPolicy
-from tallyloop.core.estimate import TokenCalibration
+from tallyloop.core.estimate import common_length
 from tallyloop.core.protocols import GenerativeModel, spec_of
 from tallyloop.core.state import AgentState
 from tallyloop.core.usage import SUMMARY, CallRow, Usage, UsageSource
 from tallyloop.reports.whatif.cache import Match, PromptCache
 from tallyloop.reports.whatif.changes import Changes
-from tallyloop.reports.whatif.sizes import RequestSeries, Scales, common_length, predicted_input
+from tallyloop.reports.whatif.sizes import RequestSeries, TextCounts, predicted_input
 from tallyloop.reports.whatif.stand_ins import StandIns, cost_at, rescaled_cost, spec_in
+from tallyloop.reports.whatif.tokenizer import LearnedTokenizer
 
 
 class Side:
@@ -23,16 +23,16 @@ class Side:
         counts: Our own token counts.
     """
 
-    def __init__(self, scales: Scales) -> None:
-        self.counts = RequestCache(ContextPolicy())
-        self._scales = scales
+    def __init__(self, texts: TextCounts, tokenizer: LearnedTokenizer) -> None:
+        self.counts = RequestCache(texts)
+        self._tokenizer = tokenizer
         self._by_model: dict[str, tuple[RequestSeries, PromptCache]] = {}
 
     def of(self, model: GenerativeModel) -> tuple[RequestSeries, PromptCache]:
         """Return the requests to this model, and its cache."""
         spec = spec_of(model)
         if spec not in self._by_model:
-            series = RequestSeries(model, self.counts, self._scales)
+            series = RequestSeries(model, self.counts, self._tokenizer)
             self._by_model[spec] = (series, PromptCache(model))
         return self._by_model[spec]
 
@@ -46,22 +46,22 @@ class Predictor:
         stand_ins: The models.
 
     Attributes:
-        scales: The provider's tokens for each of ours.
+        tokenizer: How the provider counts. It must be fitted before any call for a reply.
         recorded: The requests that were sent.
         changed: The requests that would have been.
     """
 
     def __init__(self, rows: Sequence[CallRow], changes: Changes, stand_ins: StandIns) -> None:
-        self.scales = Scales()
-        self.recorded = Side(self.scales)
-        self.changed = Side(self.scales)
+        texts = TextCounts()
+        self.tokenizer = LearnedTokenizer()
+        self.recorded = Side(texts, self.tokenizer)
+        self.changed = Side(texts, self.tokenizer)
         self._changes = changes
         self._stand_ins = stand_ins
         self._models = stand_ins.recorded(rows)
         self._seen = dict.fromkeys(self._models, Usage())
         for row in rows:
             self._seen[spec_in(row)] += row.usage
-        self._last_counts: dict[str, TokenCalibration] = {}
         self._last_unseen_input = 0
 
     def recorded_model(self, row: CallRow) -> GenerativeModel:
@@ -74,23 +74,20 @@ class Predictor:
             return self._stand_ins.other
         return self.recorded_model(row)
 
-    def generation(
-        self, row: CallRow, recorded: AgentState, changed: AgentState, *, is_padded: bool
-    ) -> CallRow:
-        """Predict a call for a reply, given the state before it in each of the two runs.
+    def observe(self, row: CallRow, recorded: AgentState) -> None:
+        """Show the tokenizer the count of a call for a reply, given the state before it."""
+        measured = self.recorded.counts.measure(recorded, self.recorded_model(row))
+        self.tokenizer.observe(spec_in(row), measured, row.usage.input_tokens)
 
-        `is_padded` says that its count includes what hosted tools found.
-        """
+    def generation(self, row: CallRow, recorded: AgentState, changed: AgentState) -> CallRow:
+        """Predict a call for a reply, given the state before it in each of the two runs."""
         usage = row.usage
         if not usage.input_tokens:  # It was turned away, so no cache has seen it.
             return self.resized(row, 1)
         sent, sent_cache = self.recorded.of(self.recorded_model(row))
         sent.advance(recorded)
-        self._learn_scale(row, sent, is_padded=is_padded)
-        sent.weigh(recorded)
         request, cache = self.changed.of(self.model_for(row))
         request.advance(changed)
-        request.weigh(changed)
 
         ratio, is_first = self._token_ratio(row), cache.is_empty
         tokens = round(predicted_input(usage.input_tokens, sent, request) * ratio)
@@ -132,7 +129,7 @@ class Predictor:
 
     def new_summary(self, like: CallRow, counted_input: int, counted_output: int) -> CallRow:
         """Predict a summary's call that was never made, by the model that made the call `like`."""
-        model, scale = self.model_for(like), self.scales.usual * self._token_ratio(like)
+        model, scale = self.model_for(like), self.tokenizer.scale * self._token_ratio(like)
         tokens = round(counted_input * scale)
         _, cache = self.changed.of(model)
         _, written = cache.by_rules(Match(0, False), tokens, 0)
@@ -140,16 +137,6 @@ class Predictor:
         has_price = like.cost is not None or self._is_repriced(like)
         cost = cost_at(model, usage, 0, cache.raw_usage(written)) if has_price else None
         return replace(_estimated(like, model, usage, cost), purpose=SUMMARY, searches=0)
-
-    def _learn_scale(self, row: CallRow, sent: RequestSeries, *, is_padded: bool) -> None:
-        previous = self._last_counts.pop(spec_in(row), None)
-        if is_padded:
-            return
-        latest = TokenCalibration(spec_in(row), row.usage.input_tokens, sent.counted)
-        is_reported = row.source is UsageSource.PROVIDER
-        self.scales.learn(latest, previous if is_reported and sent.only_grew else None)
-        if is_reported:
-            self._last_counts[spec_in(row)] = latest
 
     def _token_ratio(self, row: CallRow) -> float:
         return (self._changes.token_ratio or 1) if self._stand_ins.replaces(row) else 1

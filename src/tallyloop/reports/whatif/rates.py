@@ -9,6 +9,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from tallyloop.core.usage import COST_DIGITS, EXACT, CallRow, Price, Usage, to_cost
+from tallyloop.reports.whatif.least_squares import solve
 
 # A price explains a row if it comes this close to the row's cost.
 _TOLERANCE = 0.01
@@ -45,7 +46,7 @@ def fitted_price(rows: Sequence[CallRow]) -> Price | None:
     # These are the normal equations of least squares, with their right-hand sides last.
     columns = [[each[kind] for each in counts] for kind in used]
     costs = [row.cost or 0 for row in rows]
-    solution = _solve([[_dot(one, other) for other in (*columns, costs)] for one in columns])
+    solution = solve([[_dot(one, other) for other in (*columns, costs)] for one in columns])
     if solution is None or not all(0 <= rate * _TO_RATE < _HIGHEST_RATE for rate in solution):
         return None
     rates = {kind: _decimal(rate * _TO_RATE) for kind, rate in zip(used, solution, strict=True)}
@@ -64,17 +65,3 @@ def _dot(one: Sequence[int], other: Sequence[int]) -> Fraction:
 
 def _decimal(number: Fraction) -> Decimal:
     return EXACT.divide(number.numerator, number.denominator)
-
-
-def _solve(equations: list[list[Fraction]]) -> list[Fraction] | None:
-    """Solve normal equations exactly. A zero pivot means that they have many solutions."""
-    for place in range(len(equations)):
-        pivot = equations[place]
-        if not pivot[place]:
-            return None
-        for number, equation in enumerate(equations):
-            if number != place:
-                factor = equation[place] / pivot[place]
-                pairs = zip(equation, pivot, strict=True)
-                equations[number] = [own - factor * other for own, other in pairs]
-    return [equation[-1] / equation[place] for place, equation in enumerate(equations)]

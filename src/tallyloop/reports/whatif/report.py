@@ -1,6 +1,5 @@
 """`what_if`, which reads the selected sessions one at a time and adds up their predictions."""
 
-import asyncio
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
@@ -87,7 +86,6 @@ async def what_if(
             is_selected = basis.id in selected and stand_ins.is_chosen(basis)
             if is_selected and selection.purpose in (None, basis.purpose):
                 comparison.add(prediction)
-            await asyncio.sleep(0)  # A long session must not keep other tasks waiting.
     return comparison.finish()
 
 

@@ -1,5 +1,6 @@
 """Goes through one session's journal as a run with other settings would have. It does no I/O."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -73,13 +74,10 @@ class Rerun:
 
         # A deferred call opens again under the same id, and it is the last opening that was sent.
         self._opened_at: dict[str, int] = {}
-        self._padded: set[str] = set()
         self._typical_summary = ""
         for place, record in enumerate(self._records):
             if type(record) is r.CallOpened:
                 self._opened_at[record.row.id] = place
-            elif type(record) is r.CallClosed and record.used_hosted_tools:
-                self._padded.add(record.call)
             elif type(record) is r.CompactionPoint and record.summarised:
                 self._typical_summary = record.compaction.summary
         self._summary_rows = [row for row in rows if row.purpose == SUMMARY]
@@ -92,6 +90,7 @@ class Rerun:
 
     async def predictions(self) -> AsyncIterator[Prediction]:
         """Yield each call of the changed run."""
+        await self._learn_counts()
         for row in self._rows.values():
             if row.id not in self._opened_at:
                 yield Prediction(row, self._predictor.unseen(row), is_unseen=True)
@@ -101,9 +100,23 @@ class Rerun:
                     break  # The session is running, and made this call after its rows were read.
                 for prediction in await self._call(self._rows[record.row.id]):
                     yield prediction
+                await asyncio.sleep(0)  # A long session must not keep other tasks waiting.
             self._follow(record)
         for prediction in self._summaries_as_recorded():
             yield prediction
+
+    async def _learn_counts(self) -> None:
+        """Fold the journal beforehand, so that every prediction has all the counts to go by."""
+        state = AgentState()
+        for record in self._records:
+            # What hosted tools find is counted as input, but is no part of the request.
+            if type(record) is r.CallClosed and not record.used_hosted_tools:
+                row = self._rows.get(record.call)
+                if row is not None and row.purpose != SUMMARY and row.usage.input_tokens:
+                    self._predictor.observe(row, state)
+                    await asyncio.sleep(0)
+            state = apply(state, record)
+        self._predictor.tokenizer.fit()
 
     async def _call(self, row: CallRow) -> list[Prediction]:
         """Return the calls that the changed run makes at the point where this one was made."""
@@ -133,8 +146,7 @@ class Rerun:
             overflow = error
         self._changed = gate.state
         self._summaries_due, self._summary_due = [], None
-        is_padded = row.id in self._padded
-        self._latest = predictor.generation(row, self._recorded, self._changed, is_padded=is_padded)
+        self._latest = predictor.generation(row, self._recorded, self._changed)
         return Prediction(row, self._latest, overflow)
 
     def _own_window(self, row: CallRow) -> Window | None:
@@ -211,10 +223,6 @@ class Rerun:
                 return None
             case r.Forked():
                 return recorded_policy.without_changed_cuts(record, self._changes)
-            case r.HistoryTruncated(length):
-                self._predictor.scales.forget_from(length)
-            case r.HistoryReplaced():
-                self._predictor.scales.forget_from(0)
         return record
 
     def _keeps(self, cut: r.Cut) -> bool:
