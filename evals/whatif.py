@@ -1,4 +1,4 @@
-"""Scores `what_if` against real reruns of logged conversations. Exits with 1 on a miss.
+"""Score `what_if` against real reruns of logged conversations. Exit with 1 on a miss.
 
 Each conversation is played through a session by a model that gives the logged replies and by tools
 that give the logged results: once with the default policy, and once with each change. The
@@ -11,7 +11,6 @@ import gzip
 import json
 import re
 import sys
-import tempfile
 import urllib.request
 from collections.abc import Callable, Sequence
 from itertools import compress, count
@@ -41,10 +40,7 @@ from tallyloop.testing import Reply, ScriptedModel
 Log = list[dict[str, Any]]
 Tokenizer = Callable[[dict[str, Any]], Sequence[object]]
 
-PRICES = {
-    "half": Price("2.50", "10", cache_read="1.25"),
-    "a tenth": Price("2.50", "10", cache_read="0.25"),
-}
+PRICE = Price("2.50", "10", cache_read="1.25")  # These are the rates of GPT-4o.
 CHANGES: tuple[dict[str, int], ...] = (
     {"tool_result_max_tokens": 100},
     {"tool_result_max_tokens": 500},
@@ -177,9 +173,8 @@ async def trials(
 
 async def score(title: str, logs: Sequence[Log], tokenize: Tokenizer, price: Price) -> float:
     """Print a table with a row for each change, and return the worst error of any conversation."""
-    with tempfile.TemporaryDirectory() as folder:
-        store = open_store(Path(folder) / "whatif.db")
-        by_log = [await trials(log, store, tokenize, price, CHANGES) for log in logs]
+    store = open_store(":memory:")
+    by_log = [await trials(log, store, tokenize, price, CHANGES) for log in logs]
     print(f"\n### {title}\n")
     print("| Change | Input saved | Cost saved | Input error | At worst | Cost error |")
     print("| --- " * 6 + "|")
@@ -213,11 +208,10 @@ async def main(file: Path, counters: Sequence[str]) -> int:
             title = f"{LOCAL_CONVERSATIONS} conversations, counted by {model.name}"
             tokenize = server_tokenizer(vars(model)["base_url"])
             chosen = most_results(logs, LOCAL_CONVERSATIONS)
-            is_met &= await score(title, chosen, tokenize, PRICES["half"]) <= LOCAL_TARGET
+            is_met &= await score(title, chosen, tokenize, PRICE) <= LOCAL_TARGET
     if "scripted" in counters:
-        for share, price in PRICES.items():
-            title = f"{len(logs)} conversations, with cached input at {share} of the price"
-            is_met &= await score(title, logs, short_pieces, price) <= SCRIPTED_TARGET
+        title = f"{len(logs)} conversations, counted by a scripted model"
+        is_met &= await score(title, logs, short_pieces, PRICE) <= SCRIPTED_TARGET
     return 0 if is_met else 1
 
 

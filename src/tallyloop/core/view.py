@@ -79,7 +79,7 @@ class View(Value, frozen=True):
     def messages(self, history: History, model: str = "") -> list[Message]:
         """Return the messages as a model sees them, with the cuts made for `model` if given."""
         start = self.start
-        cuts = self.cuts | self.cuts_for.get(model, {})
+        cuts = self.cuts | self.cuts_for[model] if model in self.cuts_for else self.cuts
         recent = history.tail(start)
         for index, message in cuts.items():
             if index >= start:
@@ -94,10 +94,13 @@ class View(Value, frozen=True):
 
     def indexes(self, history: History) -> list[int | None]:
         """Return the history index of each of `messages`, with `None` for a compaction's note."""
-        hidden = set(self.hidden)
-        recent = (index for index in range(self.start, len(history)) if index not in hidden)
+        start = self.start
+        recent: list[int | None] = list(range(start, len(history)))
+        for index in reversed(self.hidden):
+            if index >= start:
+                del recent[index - start]
         if self.compaction is None:
-            return list(recent)
+            return recent
         return [*self.kept, None, *recent]
 
     def sets_aside_documents(self, history: History) -> bool:

@@ -1,6 +1,7 @@
 """Goes through one session's journal as a run with other settings would have. It does no I/O."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -86,7 +87,7 @@ class Rerun:
         # count of the conversation before it, and the summary that came of them.
         self._summaries_due: list[tuple[CallRow, int]] = []
         self._summary_due: str | None = None
-        self._summaries_made: list[Prediction] = []
+        self._made: deque[Prediction] = deque()  # These have yet to be yielded.
 
     async def predictions(self) -> AsyncIterator[Prediction]:
         """Yield each call of the changed run."""
@@ -98,12 +99,18 @@ class Rerun:
             if type(record) is r.CallOpened and self._opened_at[record.row.id] == place:
                 if record.row.id not in self._rows:
                     break  # The session is running, and made this call after its rows were read.
-                for prediction in await self._call(self._rows[record.row.id]):
-                    yield prediction
+                await self._call(self._rows[record.row.id])
                 await asyncio.sleep(0)  # A long session must not keep other tasks waiting.
+            elif type(record) is r.CompactionPoint:
+                await self._compaction(record)
+            elif type(record) is r.InputAppended and self._summary_due is None:
+                self._make_summaries_due()  # Nothing came of them, but they were paid for.
             self._follow(record)
-        for prediction in self._summaries_as_recorded():
-            yield prediction
+            while self._made:
+                yield self._made.popleft()
+        self._make_summaries_due()
+        while self._made:
+            yield self._made.popleft()
 
     async def _learn_counts(self) -> None:
         """Fold the journal beforehand, so that every prediction has all the counts to go by."""
@@ -118,36 +125,45 @@ class Rerun:
             state = apply(state, record)
         self._predictor.tokenizer.fit()
 
-    async def _call(self, row: CallRow) -> list[Prediction]:
-        """Return the calls that the changed run makes at the point where this one was made."""
+    async def _call(self, row: CallRow) -> None:
+        """Make the calls that the changed run has at the point where this one was made."""
         if row.purpose == SUMMARY:
             self._summaries_due.append((row, self._size_now(row, changed=False)))
-            is_asked_by_user = self._recorded.idle
-            return self._summaries_as_recorded() if is_asked_by_user else []
-        self._summaries_made = []
-        prediction = await self._generation(row)
-        return [*self._summaries_made, prediction]
-
-    async def _generation(self, row: CallRow) -> Prediction:
-        """Have the policy make the changed request fit, and then predict its call."""
-        predictor, is_replaced = self._predictor, self._stand_ins.replaces(row)
-        gate = OfflineGate(
-            self._changed,
-            predictor.model_for(row),
-            self._stand_ins.other_window if is_replaced else self._own_window(row),
-            predictor.changed.counts,
-            is_fallback=row.fallback > 0 and not is_replaced,
-            summarise=partial(self._summarise, row),
-        )
-        overflow = None
+            return
+        gate, overflow = self._gate_before(row), None
         try:
             await self._policy.admit(gate)
         except ContextOverflow as error:
             overflow = error
+        self._take_state_from(gate)
+        self._latest = self._predictor.generation(row, self._recorded, self._changed)
+        self._made.append(Prediction(row, self._latest, overflow))
+
+    async def _compaction(self, point: r.CompactionPoint) -> None:
+        """Between runs it is the user who asks for a compaction, and would do so again."""
+        if point.summarised:
+            self._summary_due = point.compaction.summary
+        if self._recorded.idle:
+            row = self._rows[self._latest.id] if self._latest else next(iter(self._rows.values()))
+            gate = self._gate_before(replace(row, fallback=0))
+            await self._policy.compact(gate)
+            self._take_state_from(gate)
+
+    def _gate_before(self, row: CallRow) -> OfflineGate:
+        is_replaced = self._stand_ins.replaces(row)
+        return OfflineGate(
+            self._changed,
+            self._predictor.model_for(row),
+            self._stand_ins.other_window if is_replaced else self._own_window(row),
+            self._predictor.changed.counts,
+            is_fallback=row.fallback > 0 and not is_replaced,
+            summarise=partial(self._summarise, row),
+        )
+
+    def _take_state_from(self, gate: OfflineGate) -> None:
+        """Go on from what the policy has done. A recorded summary that it did without is saved."""
         self._changed = gate.state
         self._summaries_due, self._summary_due = [], None
-        self._latest = predictor.generation(row, self._recorded, self._changed)
-        return Prediction(row, self._latest, overflow)
 
     def _own_window(self, row: CallRow) -> Window | None:
         tokens = row.context_window
@@ -158,7 +174,7 @@ class Rerun:
     def _summarise(self, row: CallRow, request: Request) -> str | None:
         """Return the summary that the policy asks for before the call of `row`."""
         if self._summaries_due:  # The recorded run asked for one at this point too.
-            self._summaries_made += self._summaries_as_recorded()
+            self._make_summaries_due()
             return self._summary_due
         counted = request.estimated_input_tokens
         text = self._typical_summary
@@ -168,17 +184,15 @@ class Rerun:
         like = self._summary_rows[-1] if self._summary_rows else row
         made = self._predictor.new_summary(like, counted, estimate_tokens(text))
         basis = replace(row, provider=like.provider, model=like.model, purpose=SUMMARY)
-        self._summaries_made.append(Prediction(basis, made, is_new=True))
+        self._made.append(Prediction(basis, made, is_new=True))
         return text
 
-    def _summaries_as_recorded(self) -> list[Prediction]:
-        """Make the summaries that are due, each in proportion to the conversation before it."""
-        made = []
+    def _make_summaries_due(self) -> None:
+        """Make the recorded calls for a summary, each in proportion to what it summarises."""
         for row, recorded_size in self._summaries_due:
             factor = self._size_now(row, changed=True) / recorded_size
-            made.append(Prediction(row, self._predictor.resized(row, factor)))
+            self._made.append(Prediction(row, self._predictor.resized(row, factor)))
         self._summaries_due = []
-        return made
 
     def _size_now(self, row: CallRow, *, changed: bool) -> int:
         predictor = self._predictor
@@ -215,18 +229,14 @@ class Rerun:
                     return replace(record, message=replace(message, origin=spec_in(latest)))
             case r.Cut():
                 return record if self._keeps(record) else None
-            case r.CompactionPoint(compaction=compaction):
-                # Between runs it is the user who asks for a compaction, and would do so again.
-                if self._recorded.idle:
-                    return record if self._changed.view.start <= compaction.start else None
-                self._summary_due = compaction.summary if record.summarised else None
+            case r.CompactionPoint():
                 return None
             case r.Forked():
                 return recorded_policy.without_changed_cuts(record, self._changes)
         return record
 
     def _keeps(self, cut: r.Cut) -> bool:
-        if not self._recorded.idle and recorded_policy.is_decided_again(cut, self._changes):
+        if recorded_policy.is_decided_again(cut, self._changes):
             return False
         # A recorded cut must not bring back what the changed run has already cut.
         own = self._changed.view.cuts.get(cut.index)
