@@ -6,7 +6,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
 MODEL_TESTS := $(wildcard tests/models/test_local*.py)
 
-.PHONY: demo test test-all test-wheel lint format bench evals evals-tool-search crash cluster soak fuzz mutants surface pins
+.PHONY: demo test test-all test-wheel lint format bench evals evals-tool-search evals-whatif crash cluster soak fuzz mutants surface pins
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
@@ -45,6 +45,10 @@ evals: $(VENV)/.installed
 # Measures how well tool search ranks. With MODEL=local, measures a model that uses it instead.
 evals-tool-search: $(VENV)/.installed
 	$(BIN)/python -m evals.tool_search $(DATASETS) $(MODEL)
+
+# Scores the predictions of `whatif` against reruns of real conversations.
+evals-whatif: $(VENV)/.installed
+	$(BIN)/python -m evals.whatif $(DATASETS)/airline-trajectories.jsonl.gz
 
 crash: $(VENV)/.installed
 	$(BIN)/python -m crash

@@ -108,7 +108,7 @@ def minutes_apart(monkeypatch):
 @pytest.mark.parametrize(
     "changes", [{}, {"tool_result_max_tokens": 20_000}, {"keep_results": 1000}], ids=str
 )
-async def test_what_changes_nothing_predicts_the_ledger_exactly(store, changes):
+async def test_a9_what_changes_nothing_predicts_the_ledger_exactly(store, changes):
     await eventful(store)
     report = await what_if(store, **changes)
     total = asdict(await reports.total(store))
