@@ -21,9 +21,9 @@ from tallyloop import (
     Toolbox,
 )
 from tallyloop.cli.flags import NO_LIMIT
-from tallyloop.cli.options import WITHHELD_URL, RunOptions
+from tallyloop.cli.options import RunOptions
 from tallyloop.cli.price_flag import price_from
-from tallyloop.frontend import models_of, provider_of, spec_of
+from tallyloop.frontend import WITHHELD_URL, models_of, provider_of, spec_of
 
 
 def build_config(from_file: AgentConfig, options: RunOptions) -> AgentConfig:

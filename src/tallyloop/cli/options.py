@@ -9,10 +9,7 @@ from msgspec.structs import asdict, replace
 
 from tallyloop import OnUnknown, Store
 from tallyloop.cli.flags import AgentFlags
-from tallyloop.frontend import absolute_spec, provider_of
-
-# This is remembered in place of a base URL that may contain a key.
-WITHHELD_URL = "(withheld)"
+from tallyloop.frontend import WITHHELD_URL, absolute_spec, provider_of
 
 
 class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -106,11 +106,15 @@ async def _decide_only(store: Store, session_id: str, decision: Decision, as_jso
     await refuse_subagent(store, session_id)
     async with Session(None, id=session_id, store=store) as session:
         await decision(session)
-        still_waiting = session.agent.state.pending
+        state = session.agent.state
+    still_waiting = state.pending
     if as_json:
         write_json({"session": session_id, "pending": pending_json(still_waiting)}, sys.stdout)
     else:
-        write_note("Recorded. The run has not been resumed.")
+        if state.run.submitted:
+            write_note("Recorded. The run goes on by itself, in a runner or worker of its queue.")
+        else:
+            write_note("Recorded. The run has not been resumed.")
         for pending in still_waiting:
             write_note(describe_pending(pending))
 

@@ -16,6 +16,11 @@ _PIECE_CHARS = 1 << 20
 # These are the C0 and C1 controls except tab and newline, the direction overrides, and surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NOT_PRINTABLE_ASCII = re.compile("[^ -~]")
+# Python calls these printable, but they leave no mark: joiners, fillers and variation selectors.
+_PRINTS_NOTHING = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
+    r"\U000e0100-\U000e01ef]"
+)
 # Binary data and misread UTF-16 have these: the controls that not even a terminal's log has, and
 # U+0A00, which is no character but a line feed with its bytes swapped.
 _NOT_IN_TEXT = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f\u0a00]")
@@ -84,14 +89,14 @@ def escape_invisible(text: str) -> str:
     This goes further than `escape_controls`. Characters of no width, tag characters, direction
     marks, line breaks and all spaces but the plain one are written as in a Python string literal.
     """
-    if text.isprintable():
+    if text.isprintable() and not _PRINTS_NOTHING.search(text):
         return text
     return _NOT_PRINTABLE_ASCII.sub(_spell_out_if_invisible, text)
 
 
 def _spell_out_if_invisible(match: re.Match[str]) -> str:
     character = match[0]
-    if character.isprintable():
+    if character.isprintable() and not _PRINTS_NOTHING.match(character):
         return character
     return character.encode("unicode_escape").decode()
 

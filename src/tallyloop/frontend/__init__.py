@@ -26,7 +26,7 @@ from tallyloop.frontend.configs import check_documents, combine_sinks, models_of
 from tallyloop.frontend.endpoints import Endpoint
 from tallyloop.frontend.exposure import check_exposure
 from tallyloop.frontend.json_text import decode_json, encode_json
-from tallyloop.frontend.runs import blocked_reason
+from tallyloop.frontend.runs import WITHHELD_URL, blocked_reason
 from tallyloop.frontend.specs import absolute_spec, keys_optional, provider_of
 from tallyloop.loop.checks import checked_input
 from tallyloop.loop.documents import read_documents
@@ -35,6 +35,7 @@ from tallyloop.loop.ids import new_id
 __all__ = [
     "MAX_DOCUMENT_BYTES",
     "MAX_TEXT_BYTES",
+    "WITHHELD_URL",
     "AgentFile",
     "Endpoint",
     "PromptPrefix",

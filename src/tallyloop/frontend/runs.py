@@ -2,6 +2,9 @@
 
 from tallyloop.core.state import AgentState
 
+# Among a session's options, the command remembers this in place of a base URL that may hold a key.
+WITHHELD_URL = "(withheld)"
+
 
 def blocked_reason(state: AgentState) -> str | None:
     """Return why a hook has ended the last run for good, or None if none has.

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -462,7 +463,15 @@ def _postgres_engine(url: str) -> Engine:
             f"A PostgreSQL store needs the 'postgres' extra ({excerpt(str(error), 80)}). "
             "In a checkout of tallyloop run: pip install '.[postgres]'"
         ) from None
-    return Postgres(url)
+    engine = Postgres(url)
+    # Commands that we print name a store without its password, which the variable may have.
+    default = os.environ.get("TALLYLOOP_DB", "")
+    if url == engine.name and _POSTGRES_SCHEME.match(default):
+        with suppress(ConfigError):  # The variable is not what was asked for, so it may be wrong.
+            with_password = Postgres(str(_canonical_place(default)))
+            if with_password.name == url:
+                return with_password
+    return engine
 
 
 def _default_path() -> Path:

@@ -1,8 +1,11 @@
-"""Decides who may read the dashboard, and what a browser may do with its pages.
+"""Decides who may read the dashboard or post to it, and what a browser may do with its pages.
 
 The pages show every prompt and tool result in the store. Without a token they are therefore served
 only on loopback, and only to requests that name a loopback host. With a token, each request must
 present it as a bearer token, or carry the cookie that the sign-in form sets.
+
+Neither of those stops another site's page from posting a form, since the browser adds the right
+host and, for another port of the same host, the cookie. So a post must also come from our origin.
 """
 
 import hashlib
@@ -15,6 +18,9 @@ from aiohttp.typedefs import Handler, Middleware
 from tallyloop.frontend import is_loopback
 from tallyloop.web.rendering import error_page
 
+ALLOWS_DECISIONS = web.AppKey("allows_decisions", bool)
+MAX_FORM_BYTES = 16 * 1024 * 1024
+
 _SECURITY_HEADERS = {
     # Inline styles are allowed because Plotly writes them. Nothing may be fetched from elsewhere.
     "Content-Security-Policy": (
@@ -23,9 +29,11 @@ _SECURITY_HEADERS = {
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Resource-Policy": "same-origin",
-    "Referrer-Policy": "no-referrer",
+    # Under "no-referrer", a browser would hide the origin of our own forms from us too.
+    "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "X-DNS-Prefetch-Control": "off",
+    "X-Frame-Options": "DENY",
 }
 
 
@@ -40,6 +48,37 @@ async def add_security_headers(_: web.Request, response: web.StreamResponse) -> 
     """Adds each of the security headers that the response has not set for itself."""
     for name, value in _SECURITY_HEADERS.items():
         response.headers.setdefault(name, value)
+
+
+@web.middleware
+async def guard_posts(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Lets a post reach its handler only if decisions are allowed, and only from our own pages."""
+    if request.method != "POST" or request.match_info.http_exception:
+        return await handler(request)
+    if not request.app[ALLOWS_DECISIONS]:
+        advice = "Nothing was decided. Start it with --allow-decisions, or use the command."
+        return error_page(403, "This dashboard is read-only", advice)
+    if not _is_from_own_origin(request):
+        advice = (
+            "Nothing was decided. Open the session in the dashboard, and decide there. If you did, "
+            "have the proxy in front of it pass on the Host header, or set X-Forwarded-Host."
+        )
+        return error_page(403, "That came from another site's page", advice)
+    return await handler(request)
+
+
+def _is_from_own_origin(request: web.Request) -> bool:
+    """Goes by headers that a browser sets itself, and that no page can give a form's post."""
+    # A browser sends this one to HTTPS and localhost. It holds whatever a proxy does to the host.
+    site = request.headers.get("Sec-Fetch-Site", "none")
+    if site != "none":
+        return site == "same-origin"
+    origin = request.headers.get("Origin")
+    if origin is None:  # A browser names the origin of every post, so this is a script's.
+        return True
+    # The scheme is not compared, since behind a TLS proxy ours is not the browser's.
+    own_hosts = (request.host, request.headers.get("X-Forwarded-Host"))
+    return "://" in origin and origin.partition("://")[2] in own_hosts
 
 
 @web.middleware

@@ -6,7 +6,6 @@ anything.
 """
 
 import json
-import shlex
 from functools import partial
 from typing import Any
 
@@ -25,6 +24,7 @@ from tallyloop.reports import (
     format_percent,
     format_short,
 )
+from tallyloop.web.commands import Commands
 
 _markdown = MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
 
@@ -70,10 +70,10 @@ _templates.filters |= {
     "money": format_cost,
     "number": "{:,}".format,
     "percent": format_percent,
-    "quoted": shlex.quote,
     "short": format_short,
 }
 _templates.globals["link"] = link
+_templates.globals["commands_for"] = Commands
 
 
 def render_page(template: str, status: int = 200, **values: Any) -> web.Response:

@@ -13,6 +13,7 @@ from tallyloop import ConfigError, Store
 from tallyloop.frontend import check_exposure
 from tallyloop.reports import Selection, has_calls
 from tallyloop.web import access
+from tallyloop.web.call_page import CallPage
 from tallyloop.web.export import Export
 from tallyloop.web.pages import Site
 from tallyloop.web.report_pages import ReportPages
@@ -40,8 +41,9 @@ async def serving(
     port: int = 0,
     token: str | None = None,
     tz: str | None = None,
+    allow_decisions: bool = False,
 ) -> AsyncIterator[str]:
-    """Serves the read-only dashboard for as long as an `async with` block lasts.
+    """Serves the dashboard for as long as an `async with` block lasts.
 
     Args:
         store: The store to show.
@@ -50,6 +52,8 @@ async def serving(
         token: A secret of 16 characters or more, which readers must then enter or send as a bearer
             token.
         tz: The IANA name of the pages' default time zone. The default is UTC.
+        allow_decisions: Lets whoever can read the pages approve, edit, deny or supply a waiting
+            call. The decision is stored, and nothing runs here. Without it, the store is only read.
 
     Yields:
         The dashboard's URL.
@@ -67,7 +71,9 @@ async def serving(
     check_exposure(host, token, "TALLYLOOP_UI_TOKEN")
     zone = Selection.parse(tz=tz).zone
     site = Site(store, str(zone))
-    app = web.Application(middlewares=[access.middleware(token), site.explain_errors])
+    middlewares = [access.middleware(token), access.guard_posts, site.explain_errors]
+    app = web.Application(middlewares=middlewares, client_max_size=access.MAX_FORM_BYTES)
+    app[access.ALLOWS_DECISIONS] = allow_decisions
     app.on_response_prepare.append(access.add_security_headers)
     app.add_routes(routes(site))
     for name, path in _STATIC_FILES.items():
@@ -96,6 +102,7 @@ def routes(site: Site) -> list[web.RouteDef]:
         *site.routes(),
         *ReportPages(site).routes(),
         *SessionPages(site).routes(),
+        *CallPage(site).routes(),
         *Export(site).routes(),
     ]
 

@@ -1,22 +1,157 @@
 """What a session waits for, as templates/waiting.html shows it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 from aiohttp import web
 
+from tallyloop import AgentState, Pending, Store, StoredDecision
+from tallyloop.frontend import encode_json
+from tallyloop.web.access import ALLOWS_DECISIONS
+from tallyloop.web.arguments import Argument, editable_text, rows_of
+from tallyloop.web.commands import Commands
+from tallyloop.web.continuation import Continuation, is_last_event, read_continuation
 from tallyloop.web.pages import Site
-from tallyloop.web.transcript import Transcript
+from tallyloop.web.transcript import ResultLocation, Transcript
+
+DECIDER_COOKIE = "tallyloop-decider"
+# A larger call is shown, and decided, only on a page of its own.
+_MAX_INLINE_BYTES = 100_000
+# A form carries the arguments back to the server, which reads no more than `MAX_FORM_BYTES`.
+_MAX_EDITABLE_BYTES = 1_000_000
+
+
+class WaitingCall:
+    """One call that waits.
+
+    Args:
+        pending: The call, and what it waits for.
+        earlier_decisions: How many decisions have been made on it before.
+
+    Attributes:
+        size: The size of its arguments and metadata, roughly, in bytes.
+        version: Names this very wait. It differs once the call has been decided and waits again,
+            or waits for something else or with other arguments. A form sends it back.
+    """
+
+    def __init__(self, pending: Pending, earlier_decisions: int) -> None:
+        self.pending = pending
+        encoded = encode_json([pending.call, pending.wait, pending.metadata, earlier_decisions])
+        self.size = len(encoded)
+        self.version = hashlib.sha256(encoded).hexdigest()[:32]
+
+    @property
+    def fits_in_session_page(self) -> bool:
+        return self.size <= _MAX_INLINE_BYTES
+
+    @property
+    def arguments(self) -> list[Argument]:
+        return rows_of(self.pending.call.arguments or {})
+
+    @property
+    def metadata(self) -> list[Argument]:
+        return rows_of(self.pending.metadata or {})
+
+    @property
+    def editable_text(self) -> str | None:
+        """The arguments as the form offers them for editing, or None if they are too large."""
+        if self.size > _MAX_EDITABLE_BYTES:
+            return None
+        return editable_text(self.pending.call.arguments or {})
+
+
+def waiting_calls(
+    pending: Iterable[Pending], decisions: Sequence[StoredDecision]
+) -> list[WaitingCall]:
+    """Gives each call its version.
+
+    Read `decisions` first. If a decision comes between the two reads, the version is then one that
+    is refused, and never one that stands for a later wait.
+    """
+    counts = Counter(decision.call.id for decision in decisions)
+    return [WaitingCall(each, counts[each.id]) for each in pending]
+
+
+@dataclass(frozen=True)
+class UnfinishedRun:
+    """A run that needs a decision, or somebody to go on with it.
+
+    Attributes:
+        session: The id of the session that is decided on and resumed. It is never a sub-agent's.
+        calls: The calls that wait, in it or in its sub-agents.
+        continuation: Who goes on with it.
+        is_held: Whether a live process has the session open.
+        is_paused: Whether nothing can run until there is a decision.
+        decided: The last decision, if no process has gone on with the run since.
+    """
+
+    session: str
+    calls: list[WaitingCall]
+    continuation: Continuation
+    is_held: bool
+    is_paused: bool
+    decided: StoredDecision | None
+
+
+async def read_run(store: Store, session: str) -> UnfinishedRun | None:
+    """Reads the run that a session is part of, or returns None if that needs nobody."""
+    root = await store.root_of(session)
+    is_held = await store.read(lambda db: store.is_held(db, root))
+    if is_held and not await store.pending(root):
+        return None
+    decisions = await store.decisions(root)
+    state = await store.state(root)
+    if state.idle:
+        return None
+    is_paused = state.phase == "paused"
+    decided = None
+    if decisions and not (is_held or is_paused) and await is_last_event(store, root, decisions[-1]):
+        decided = decisions[-1]
+    calls = waiting_calls(state.pending, decisions)
+    continuation = await read_continuation(store, root, state)
+    return UnfinishedRun(root, calls, continuation, is_held, is_paused, decided)
+
+
+@dataclass(frozen=True)
+class Controls:
+    """The ways to decide that a page offers.
+
+    Attributes:
+        commands: Writes the commands.
+        has_forms: Whether the dashboard takes decisions itself.
+        decider: The name that this browser last decided under.
+    """
+
+    commands: Commands
+    has_forms: bool
+    decider: str
+
+    @classmethod
+    def of(cls, store: Store, request: web.Request) -> "Controls":
+        decider = unquote(request.cookies.get(DECIDER_COOKIE, ""))
+        return cls(Commands(store), request.app[ALLOWS_DECISIONS], decider)
 
 
 @dataclass(frozen=True)
 class Waiting:
-    """A session's state, and the calls in it or its sub-agents whose outcome nobody saw."""
+    """All that a session's page says of this.
+
+    Attributes:
+        session: The id of the page's session.
+        controls: The ways to decide.
+        unknown: The results, in it or its sub-agents, of calls whose outcome nobody saw.
+        run: The run that it is part of, if that needs somebody.
+        calls: Those of the run's waiting calls that are in this session or under it.
+    """
 
     session: str
-    state: Any
-    unknown: list[Any]
+    controls: Controls
+    unknown: list[ResultLocation]
+    run: UnfinishedRun | None = None
+    calls: list[WaitingCall] = field(default_factory=list)
 
 
 async def read_waiting(
@@ -25,4 +160,13 @@ async def read_waiting(
     """Reads what a session waits for. `family` is its transcript, and then its sub-agents'."""
     transcripts = list(family)
     unknown = [outcome for member in transcripts for outcome in member.unknown_outcomes()]
-    return Waiting(session, transcripts[0].state, unknown)
+    controls = Controls.of(site.store, request)
+    state: AgentState = transcripts[0].state
+    run = None if state.idle else await read_run(site.store, session)
+    if run is None:
+        return Waiting(session, controls, unknown)
+    calls = run.calls
+    if run.session != session:
+        own_ids = {pending.id for pending in state.pending}
+        calls = [call for call in calls if call.pending.id in own_ids]
+    return Waiting(session, controls, unknown, run, calls)

@@ -60,4 +60,5 @@ if (back && history.length > 1) {
 
 if (document.querySelector("main").dataset.pulse) follow();
 drawCharts();
+if (document.querySelector("[data-decisions]")) import("./decisions.js");
 keepPlace();
