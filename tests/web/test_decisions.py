@@ -8,8 +8,9 @@ from contextlib import closing
 
 import pytest
 from decision_rig import Shop, deciding, forms_of, printed, session_page
+from release_rig import Release
 from report_rig import MARKUP, get
-from support import ROOT, until
+from support import until
 
 from tallyloop import Pending, Runner, Session, ToolCall, Wait, forget, open_store, tool
 from tallyloop.cli.pending import describe_pending
@@ -154,9 +155,8 @@ async def test_p3_posts_at_once_give_one_decision(shown_db):
     await Shop(PAY).pause(shown_db)
     async with deciding(shown_db) as one, deciding(shown_db) as other:
         form = await only_form(one)
-        posts = [(origin, verdict) for origin in (one, other) for verdict in ("approve",) * 2]
         answers = await asyncio.gather(
-            *(form.post(*each, by=str(n)) for n, each in enumerate(posts))
+            *(form.post(each, "approve", by=str(n)) for n, each in enumerate([one, other] * 2))
         )
     statuses = [answer.status for answer in answers]
     assert sorted(statuses) == [303, 409, 409, 409]
@@ -200,7 +200,8 @@ async def test_a_call_whose_run_was_given_up_or_forgotten_cannot_be_decided(db):
         page = await form.post(origin, "approve")
         assert (page.status, "Nobody has decided it" in page.text) == (409, True)
         await forget(session.store, "s")
-        assert (await form.post(origin, "approve")).status == 404
+        page = await form.post(origin, "approve")
+    assert (page.status, "pay" in page.text) == (409, False)
 
 
 async def test_a_session_that_a_program_holds_says_so_and_keeps_what_was_typed(db, monkeypatch):
@@ -254,24 +255,25 @@ async def test_p4_only_the_dashboards_own_pages_can_post(db, token):
             assert (await form.post(origin, "approve", signed_in | headers)).status == 303
 
 
-async def test_p5_without_the_flag_nothing_is_written_or_migrated(db):
-    with closing(sqlite3.connect(db)) as connection:
-        connection.executescript((ROOT / "tests" / "formats" / "1.sql").read_text("utf-8"))
+async def test_p5_without_the_flag_nothing_is_written_or_migrated(db, release_source, tmp_path):
+    with Release(release_source) as release:
+        release.use(db, tmp_path / "effects")
+        release("ask", "s", "help refund a")
 
     def dump():
         with closing(sqlite3.connect(db)) as connection:
             return list(connection.iterdump())
 
     before = dump()
-    paused = await open_store(db).sessions(status="paused", subagents=False)
     async with deciding(db) as allowing, serving(open_store(db)) as origin:
-        form = forms_of(await session_page(allowing, paused[0].id))[0]
-        page = await session_page(origin, paused[0].id)
-        assert (forms_of(page), "--allow-decisions" in page.text) == ([], True)
-        refusal = await form.post(origin, form.verdicts[0], result="x")
+        form = await only_form(allowing)
+        for page in (await session_page(origin), await get(origin, form.action)):
+            assert (forms_of(page), len(printed(page))) == ([], 2)
+        refusal = await form.post(origin, "approve")
         assert (refusal.status, "read-only" in refusal.text) == (403, True)
         assert dump() == before
-        assert (await form.post(allowing, form.verdicts[0], result="x")).status == 303
+        assert (await form.post(allowing, "approve", by="ann")).status == 303
+    assert await verdicts(db) == [("approved", "ann")]
 
 
 async def decide_for(scheduler, shop, db, words):

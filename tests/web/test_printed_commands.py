@@ -6,11 +6,11 @@ import subprocess
 import uuid
 
 import pytest
-from cli_rig import AGENT, command
+from cli_rig import AGENT
 from decision_rig import Shell, Shop, printed, session_page
 from postgres import PASSWORD
 from report_rig import get
-from support import ROOT
+from support import ROOT, tallyloop
 
 from tallyloop import Runner, Session, open_store, tool
 from tallyloop.testing import Reply, ScriptedModel, call
@@ -65,6 +65,7 @@ def test_a_shell_reads_a_quoted_word_back(word):
     assert done.stdout == os.fsencode(word)
 
 
+@slow
 async def test_the_commands_for_a_session_of_the_library(odd_db, shell):
     shop = Shop(*CALLS, delegates=True)
     session = await shop.pause(odd_db, ID)
@@ -82,14 +83,14 @@ async def test_the_commands_for_a_session_of_the_library(odd_db, shell):
 def pause_with_the_command(tmp_path, db, base_url):
     (tmp_path / "agent.py").write_text(AGENT, "utf-8")
     flags = ["--agent", tmp_path / "agent.py", "--model", "chat:m", "--base-url", base_url]
-    command("run", "go", f"--session={ID}", "--db", db, *flags, code=3)
+    tallyloop("run", "go", f"--session={ID}", "--db", db, *flags, "--no-stdin", code=3)
 
 
 @slow
 async def test_the_commands_for_a_session_of_the_command(odd_db, shell, serve, tmp_path):
     calls = [call("pay", n=1), call("pay", n=2), call("locate")]
     provider = serve([Reply(calls=calls), call("pay", n=3), "All done."])
-    await asyncio.to_thread(pause_with_the_command, tmp_path, odd_db, provider.base_url)
+    pause_with_the_command(tmp_path, odd_db, provider.base_url)
     async with serving(open_store(odd_db)) as origin:
         await run_each_kind(origin, shell, odd_db, 3, 3, 3)  # Each goes on, to the next pause.
         await Shop().make(id=ID, store=odd_db).approve()
@@ -105,7 +106,7 @@ async def test_a_session_whose_address_was_withheld_gets_commands_that_do_withou
     db, shell, serve, tmp_path
 ):
     base_url = serve([call("pay")]).base_url + "?key=hush"
-    await asyncio.to_thread(pause_with_the_command, tmp_path, db, base_url)
+    pause_with_the_command(tmp_path, db, base_url)
     async with serving(open_store(db)) as origin:
         await shell.run(printed(await session_page(origin, ID))[0])
         page = await session_page(origin, ID)

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from tallyloop import AgentState, Pending, Store, StoredDecision
+from tallyloop import Pending, Store, StoredDecision, reports
 from tallyloop.frontend import encode_json
 from tallyloop.web.access import ALLOWS_DECISIONS
 from tallyloop.web.arguments import Argument, editable_text, rows_of
@@ -99,13 +99,12 @@ class UnfinishedRun:
 async def read_run(store: Store, session: str) -> UnfinishedRun | None:
     """Reads the run that a session is part of, or returns None if that needs nobody."""
     root = await store.root_of(session)
-    is_held = await store.read(lambda db: store.is_held(db, root))
-    if is_held and not await store.pending(root):
+    status = (await reports.session_headings(store, [root]))[root].status
+    if status != "interrupted" and not await store.pending(root):
         return None
     decisions = await store.decisions(root)
     state = await store.state(root)
-    if state.idle:
-        return None
+    is_held = await store.read(lambda db: store.is_held(db, root))
     is_paused = state.phase == "paused"
     decided = None
     if decisions and not (is_held or is_paused) and await is_last_event(store, root, decisions[-1]):
@@ -161,9 +160,9 @@ async def read_waiting(
     transcripts = list(family)
     unknown = [outcome for member in transcripts for outcome in member.unknown_outcomes()]
     controls = Controls.of(site.store, request)
-    state: AgentState = transcripts[0].state
-    run = None if state.idle else await read_run(site.store, session)
-    if run is None:
+    state = transcripts[0].state
+    run = await read_run(site.store, session)
+    if run is None or (run.session != session and state.idle):
         return Waiting(session, controls, unknown)
     calls = run.calls
     if run.session != session:

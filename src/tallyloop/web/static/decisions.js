@@ -20,12 +20,12 @@ function placesOfButtons() {
   return new Map([...document.querySelectorAll(BUTTONS)].map(place));
 }
 
-document.addEventListener("pointermove", ({ clientX, clientY, target }) => {
+function notePointer({ clientX, clientY, target }) {
   pointer = { x: clientX, y: clientY };
   pointedAt = target.closest(BUTTONS)?.id;
-});
+}
 
-document.addEventListener("updated", () => {
+function guardButtons() {
   const intruder = buttonUnderPointer();
   if (intruder && intruder.id !== pointedAt) {
     const row = intruder.parentElement;
@@ -44,4 +44,9 @@ document.addEventListener("updated", () => {
     button.getBoundingClientRect(); // Laying it out without its animation lets that start again.
     button.style.animationName = "";
   }
-});
+}
+
+document.addEventListener("pointermove", notePointer);
+document.addEventListener("pointerover", notePointer);
+// An update corrects the scrolling after its event, and only then is it known what lies where.
+document.addEventListener("updated", () => queueMicrotask(guardButtons));
