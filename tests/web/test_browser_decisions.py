@@ -50,7 +50,7 @@ async def test_p2_the_forms_work_without_javascript_and_change_nothing_by_themse
         await page.get_by_label("Arguments to run with").fill('{"cents": 6}')
         await button(page, "Approve").click()
 
-        await page.get_by_label("Result").fill("Oslo\nNorway")
+        await page.get_by_role("textbox", name="Result").fill("Oslo\nNorway")
         await button(page, "Supply").click()
         await expect(page.locator(".call")).to_have_count(0)
     untouched, edited, supplied = await session.decisions()
