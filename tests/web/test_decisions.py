@@ -4,13 +4,14 @@ import asyncio
 import json
 import sqlite3
 import uuid
+from asyncio.subprocess import PIPE
 from contextlib import closing
 
 import pytest
 from decision_rig import Shop, deciding, forms_of, printed, session_page
 from release_rig import Release
 from report_rig import MARKUP, get
-from support import until
+from support import COMMAND, until
 
 from tallyloop import Pending, Runner, Session, ToolCall, Wait, forget, open_store, tool
 from tallyloop.cli.pending import describe_pending
@@ -274,6 +275,20 @@ async def test_p5_without_the_flag_nothing_is_written_or_migrated(db, release_so
         assert dump() == before
         assert (await form.post(allowing, "approve", by="ann")).status == 303
     assert await verdicts(db) == [("approved", "ann")]
+
+
+@pytest.mark.full
+async def test_the_command_takes_decisions_with_its_flag(db):
+    await Shop(PAY).pause(db)
+    flags = ["--allow-decisions", "--port", "0", "--db", db]
+    process = await asyncio.create_subprocess_exec(*COMMAND, "ui", *flags, stdout=PIPE)
+    try:
+        origin = (await process.stdout.readline()).decode().strip()
+        await (await only_form(origin)).post(origin, "deny", by="ann")
+    finally:
+        process.kill()
+        await process.communicate()
+    assert await verdicts(db) == [("denied", "ann")]
 
 
 async def decide_for(scheduler, shop, db, words):

@@ -54,7 +54,7 @@ class CallPage:
         except (InputError, ConfigError, StateError) as error:
             return await self._render(request, 400, form, str(error))
         except TallyloopError as error:
-            return await self._render(request, 503, form, f"The decision was not saved. {error}")
+            return await self._render(request, 503, form, f"Saving failed. {error}")
 
         location = filters.link_to_session(filters["id"])
         response = web.Response(status=303, headers={"Location": location})
