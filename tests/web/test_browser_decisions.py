@@ -32,7 +32,7 @@ async def test_p2_the_forms_work_without_javascript_and_change_nothing_by_themse
     session = await Shop(*calls).pause(db)
     options = {"server": ALLOWED, "statuses": [400], "java_script_enabled": False, **PHONE}
     async with visiting(browser, db, PAGE, **options) as page:
-        first = page.locator(".call").first
+        first = page.locator(".waiting-call").first
         assert (await first.locator("pre").first.bounding_box())["height"] > 600 * 12
         assert (await first.bounding_box())["width"] < PHONE["viewport"]["width"]
         await first.get_by_label("Your name").fill("Zoë")
@@ -41,7 +41,7 @@ async def test_p2_the_forms_work_without_javascript_and_change_nothing_by_themse
         assert await session.decisions() == []
         await button(first, "Approve").click()
 
-        await expect(page.locator(".call")).to_have_count(2)
+        await expect(page.locator(".waiting-call")).to_have_count(2)
         await first.get_by_text("Edit the arguments").click()
         await first.get_by_label("Arguments to run with").fill('{\n"cents": "six"}')
         await button(first, "Approve").click()
@@ -52,7 +52,7 @@ async def test_p2_the_forms_work_without_javascript_and_change_nothing_by_themse
 
         await page.get_by_role("textbox", name="Result").fill("Oslo\nNorway")
         await button(page, "Supply").click()
-        await expect(page.locator(".call")).to_have_count(0)
+        await expect(page.locator(".waiting-call")).to_have_count(0)
     untouched, edited, supplied = await session.decisions()
     assert (untouched.arguments, edited.arguments) == (None, {"cents": 6})
     assert (supplied.result.text, supplied.by) == ("Oslo\nNorway", "Zoë")
@@ -64,7 +64,7 @@ async def test_p6_the_page_follows_a_runner_that_goes_on(browser, shown_db, monk
         sent = await runner.wait(await runner.submit("Go.", session="s"))
         async with visiting(browser, shown_db, PAGE, server=ALLOWED) as page:
             await button(page, "Approve").click()
-            await expect(page.locator(".call")).to_have_count(0)
+            await expect(page.locator(".waiting-call")).to_have_count(0)
             await runner.wait(sent)
             await poll_now(page)
             await expect(page.get_by_text("re: re: paid 5").last).to_be_visible()
@@ -84,7 +84,7 @@ async def test_an_update_keeps_what_is_typed_and_puts_no_other_button_under_the_
         x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
         await session.deny(second)
         await poll_now(page)
-        await expect(page.locator(".call")).to_have_count(2)
+        await expect(page.locator(".waiting-call")).to_have_count(2)
         await button(page, "Approve").last.evaluate(
             "button => Promise.all(button.getAnimations().map(each => each.finished))"
         )
@@ -97,7 +97,7 @@ async def test_an_update_keeps_what_is_typed_and_puts_no_other_button_under_the_
         await poll_now(page)
         await expect(page.locator("#live")).to_have_text("Paused while you edit")
         await button(page, "Deny").last.click()
-        await expect(page.locator(".call")).to_have_count(0)
+        await expect(page.locator(".waiting-call")).to_have_count(0)
     assert (await session.decisions())[-1].result.text.endswith("Half a tho")
 
 
@@ -116,7 +116,7 @@ async def other_server(handler, **options):
 async def sign_in(page):
     await page.get_by_label("Token").fill(TOKEN)
     await button(page, "Open").click()
-    await expect(page.locator(".call")).to_have_count(1)
+    await expect(page.locator(".waiting-call")).to_have_count(1)
 
 
 @pytest.mark.parametrize("token", [None, TOKEN], ids=["open", "token"])
@@ -139,7 +139,7 @@ async def test_p4_a_page_on_another_port_can_neither_post_nor_frame(browser, db,
             await sign_in(page)
         async with other_server(foreign) as foreign_origin:
             await page.goto(foreign_origin)
-            assert await page.frames[1].locator(".call").count() == 0
+            assert await page.frames[1].locator(".waiting-call").count() == 0
             await button(page, "Send").click()
             await expect(page.locator("h1")).to_have_text("That came from another site's page")
     assert await session.decisions() == []
