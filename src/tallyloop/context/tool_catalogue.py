@@ -119,7 +119,9 @@ class _SearchTool(ToolExecutor):
                     break
         if not found:
             return ToolResult("No tool matches. Try other keywords, or English ones.", call.id)
-        text = f"You can now call these tools, the best match first: {', '.join(found)}"
+        # Without the first sentence, a small model takes the search for the task itself.
+        text = "Nothing is done yet. Now call the tool that fits the request. Best match first: "
+        text += ", ".join(found)
         return ToolResult(text, call.id, metadata={FOUND: found})
 
 
