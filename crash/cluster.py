@@ -20,8 +20,9 @@ from random import Random
 from crash.desk import decide_one
 from crash.evidence import gather
 from crash.fleet import LEASE_SECONDS, WORKERS, Fleet
-from crash.judges import AUDIT, JUDGES, VERDICTS, WRONG_EXITS
+from crash.judges import AUDIT, CHANGED_REPLAYS, JUDGES, VERDICTS, WRONG_EXITS
 from crash.provider import Playwright
+from crash.replays import changed_replays
 from crash.report import table
 from crash.scenarios import SCENARIOS, SPECS
 from crash.worker import open_queue, writer_of
@@ -185,6 +186,8 @@ class Cluster:
             )
             for verdict, judge in JUDGES.items():
                 self.violations += ((verdict, f"{writer.id}: {p}") for p in judge(seen))
+            changes = await changed_replays(queue.store, writer, seen)
+            self.violations += ((CHANGED_REPLAYS, f"{writer.id}: {p}") for p in changes)
 
 
 def main() -> int:

@@ -76,10 +76,13 @@ class Fickle(Hooks[str]):
 
     def _rule(self, hook: str, subject: str, rulings: Rulings) -> str:
         """Note the next ruling. Raise it, or return the stamp to add, which is empty for none."""
-        asked = sum((n["hook"], n["subject"]) == (hook, subject) for n in self._log.read())
-        ruling = rulings[asked % len(rulings)]
-        stamp = "" if ruling in ("pass", "fail") else new_stamp()
-        self._log.note(hook=hook, subject=subject, ruling=ruling, stamp=stamp)
+        asked = [n for n in self._log.read() if (n["hook"], n["subject"]) == (hook, subject)]
+        if asked and asked[0].get("repeated"):  # This is a replay. See `replays.py`.
+            ruling, stamp = asked[0]["ruling"], asked[0]["stamp"]
+        else:
+            ruling = rulings[len(asked) % len(rulings)]
+            stamp = "" if ruling in ("pass", "fail") else new_stamp()
+            self._log.note(hook=hook, subject=subject, ruling=ruling, stamp=stamp)
         if ruling in ("block", "end"):
             raise Blocked(f"{subject} {stamp}", end_run=ruling == "end")
         if ruling == "retry":

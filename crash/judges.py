@@ -306,9 +306,10 @@ JUDGES: dict[str, Callable[[Evidence], Iterator[str]]] = {
     "Blocked runs that went on": application.lifted_blocks,
     LEAKED_SECRETS: application.leaked_secrets,
 }
-# These two are judged while the case runs.
+# These three are judged by the trial, which has the processes and the store.
 WRONG_EXITS = "Processes that hung, failed or shared a session"
 AUDIT = "Faults found by `audit`"
-VERDICTS = (*JUDGES, WRONG_EXITS, AUDIT)
+CHANGED_REPLAYS = "Replays that differ, or have an effect or a request"
+VERDICTS = (*JUDGES, WRONG_EXITS, AUDIT, CHANGED_REPLAYS)
 # Only the cases in `migration.py` can have this one.
 BROKEN_MIGRATIONS = "Stores that a migration changed or left between formats"

@@ -20,8 +20,16 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from crash.judges import AUDIT, BROKEN_MIGRATIONS, REPEATED_EFFECTS, WRONG_ENDINGS, WRONG_EXITS
+from crash.judges import (
+    AUDIT,
+    BROKEN_MIGRATIONS,
+    CHANGED_REPLAYS,
+    REPEATED_EFFECTS,
+    WRONG_ENDINGS,
+    WRONG_EXITS,
+)
 from crash.processes import Child
+from crash.replays import problems_of
 from crash.stores import Backend, Stores
 from crash.trial import KILLED, Death, Result
 from tallyloop import TallyloopError, open_store, upgrade
@@ -219,6 +227,10 @@ class MigrationTrial:
                 self._require(await store.read(_progress) == (2, 0), "the upgrade left sessions")
             answers = await release_rig.finish_all(application)
             violations += [(AUDIT, problem) for problem in await application.audit()]
+            # Each of these began in format 1, and has gone on in this one.
+            for id in release_rig.ANSWERS:
+                changes = await problems_of(store, id, application.config())
+                violations += [(CHANGED_REPLAYS, problem) for problem in changes]
         if answers != release_rig.ANSWERS:
             violations.append((WRONG_ENDINGS, f"the sessions answered {answers}"))
         effects = release_rig.effects_in(self._effects)

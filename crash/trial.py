@@ -14,9 +14,10 @@ from crash import faults as f
 from crash.commits import hook_commits
 from crash.evidence import gather
 from crash.hooks import SECRET
-from crash.judges import AUDIT, JUDGES, LEAKED_SECRETS, WRONG_EXITS
+from crash.judges import AUDIT, CHANGED_REPLAYS, JUDGES, LEAKED_SECRETS, WRONG_EXITS
 from crash.processes import Child
 from crash.provider import Playwright, serving
+from crash.replays import changed_replays
 from crash.stores import Sqlite, Stores
 from crash.witness import Note, Witnesses
 from crash.writer import SESSION, Exit, Writer
@@ -178,6 +179,8 @@ class Trial:
             return result
         for verdict, judge in JUDGES.items():
             result.violations += ((verdict, problem) for problem in judge(evidence))
+        changes = asyncio.run(changed_replays(store, self._writer, evidence))
+        result.violations += ((CHANGED_REPLAYS, problem) for problem in changes)
         return result
 
 

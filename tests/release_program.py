@@ -70,6 +70,10 @@ class Application:
             Model(self._reach), tools=[*tools, helper], store=self._store, id=id, **options
         )
 
+    def config(self):
+        """Only today's source has this, and it is no command."""
+        return self._session("unused").config
+
     async def _reach(self, place):
         if place in self._gates:
             reached, opened = self._gates[place]
