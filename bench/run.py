@@ -18,6 +18,7 @@ import faults
 import listing
 import on_postgres
 import pdf_rounds
+import replays
 import served
 import speed
 import storage
@@ -51,6 +52,7 @@ SCENARIOS = {
         stored_files.stored_once,
         pdf_rounds.pdf_rounds,
         turns.long_conversation,
+        replays.replayed,
         on_postgres.postgres,
         on_postgres.server_load,
         caps.capped,

@@ -3,7 +3,7 @@
 import difflib
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from tallyloop.core.usage import Totals
 
@@ -123,8 +123,11 @@ class Unchecked:
 
 
 @dataclass(frozen=True, repr=False)
-class ReplayReport:
-    """The result of a replay. It is true if nothing changed, and `str` gives it for people to read.
+class ReplayReport(str):
+    """The result of a replay. It is true if nothing changed.
+
+    It is also its own text, for people to read. That is what lets pytest show all of it after
+    `assert report.same, report`, since any other kind of message is cut short.
 
     Attributes:
         session: The id of the session that was replayed.
@@ -132,7 +135,7 @@ class ReplayReport:
         totals: The calls, tokens and cost of the whole recording. A replay itself spends nothing.
         steps: How many of the model's replies were replayed, with those of sub-agents.
         unchecked: What was taken from the journal without being checked, and why.
-        format: The oldest stored format that wrote any of the recording.
+        stored_format: The oldest stored format that wrote any of the recording.
     """
 
     session: str
@@ -140,7 +143,30 @@ class ReplayReport:
     totals: Totals
     steps: int
     unchecked: tuple[Unchecked, ...]
-    format: int
+    stored_format: int
+
+    def __new__(
+        cls,
+        session: str,
+        difference: Difference | None,
+        totals: Totals,
+        steps: int,
+        unchecked: tuple[Unchecked, ...],
+        stored_format: int,
+    ) -> Self:
+        if difference is None:
+            count = "1 step" if steps == 1 else f"{steps:,} steps"
+            lines = [f"Session {session} replays unchanged: nothing changed in {count}."]
+        else:
+            inside = difference.session
+            where = "" if inside == session else f" in its sub-agent {inside}"
+            lines = [f"Session {session} differs{where}.", str(difference)]
+        if unchecked:
+            lines += ["", "Not checked:", *(f"- {each}" for each in unchecked)]
+        return super().__new__(cls, _printable("\n".join(lines)))
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        return type(self), tuple(vars(self).values())
 
     @property
     def same(self) -> bool:
@@ -156,27 +182,15 @@ class ReplayReport:
             "steps": self.steps,
             "totals": self.totals.as_dict(),
             "unchecked": [dict(vars(each)) for each in self.unchecked],
-            "format": self.format,
+            "stored_format": self.stored_format,
         }
 
     def __bool__(self) -> bool:
         return self.same
 
-    def __str__(self) -> str:
-        if self.difference is None:
-            steps = "1 step" if self.steps == 1 else f"{self.steps:,} steps"
-            lines = [f"Session {self.session} replays unchanged: nothing changed in {steps}."]
-        else:
-            inside = self.difference.session
-            where = "" if inside == self.session else f" in its sub-agent {inside}"
-            lines = [f"Session {self.session} differs{where}.", str(self.difference)]
-        if self.unchecked:
-            lines += ["", "Not checked:", *(f"- {each}" for each in self.unchecked)]
-        return _printable("\n".join(lines))
-
     def __repr__(self) -> str:
-        # pytest shows the `repr` of an assertion's message, so this is the readable form too.
-        return str(self)
+        found = f"{self.difference.kind} at step {self.difference.step}" if self.difference else ""
+        return f"<replay of {self.session!r}: {found or 'unchanged'}>"
 
 
 def _unified_diff(recorded: str, now: str) -> str:

@@ -1,0 +1,238 @@
+"""What a replay cannot work out again is listed as unchecked, and is never a difference."""
+
+import uuid
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import pytest
+from pydantic import BaseModel
+
+from tallyloop import (
+    AgentConfig,
+    Blocked,
+    Hooks,
+    Session,
+    ToolContext,
+    open_store,
+    run_subagent,
+    tool,
+)
+from tallyloop.replay import variation
+from tallyloop.testing import ScriptedModel, call, replay
+
+
+def look(order: str = "") -> str:
+    return "card 4111"
+
+
+def broken() -> str:
+    raise KeyError("card 4111")
+
+
+async def recorded(config, *script, deps=None, **options):
+    store = open_store(":memory:")
+    session = Session(config, model=ScriptedModel(script), id="s", store=store, deps=deps)
+    await session.ask("Card 4111?", **options)
+    return store
+
+
+def unchecked(report):
+    assert report.same, report
+    return [each.what for each in report.unchecked if each.what not in MODEL]
+
+
+MODEL = ("The model", "The context window")
+
+
+class Prefixes(Hooks):
+    def on_input(self, message, context):
+        return f"User: {message.text}"
+
+    def after_tool(self, call, result, context):
+        return f"Tool: {result.text}"
+
+    def on_tool_error(self, call, error, context):
+        return f"Failed: {type(error).__name__}"
+
+    def on_answer(self, answer, context):
+        return f"Agent: {answer}"
+
+
+class Watches(Hooks):
+    def on_input(self, message, context):
+        return None
+
+    def after_tool(self, call, result, context):
+        return None
+
+
+class Shouts(Hooks):
+    def after_tool(self, call, result, context):
+        return result.text.upper()
+
+
+async def test_p3_a_hook_that_is_not_idempotent_is_not_applied_twice():
+    config = AgentConfig(tools=[look, broken], hooks=[Prefixes(), Watches()])
+    store = await recorded(config, call("look"), call("broken"), "Done.")
+    report = await replay(store, "s", config)
+    kinds = ("on_input", "on_tool_error", "after_tool", "on_answer")
+    assert unchecked(report) == [f"The hook Prefixes.{kind}" for kind in kinds]
+
+    removed = await replay(store, "s", config.replace(hooks=[Watches()]))
+    assert (removed.difference.kind, removed.difference.step) == ("hook", 1)
+    assert "Prefixes.on_input changed this input, and has been removed" in removed
+
+    added = await replay(store, "s", config.replace(hooks=[Prefixes(), Shouts()]))
+    assert "-Tool: card 4111\n+TOOL: CARD 4111" in added.difference.diff
+
+
+@pytest.mark.parametrize("kind", ["on_input", "after_tool", "on_tool_error", "on_answer"])
+async def test_p3_each_kind_of_hook_is_missed_once_it_is_removed(kind):
+    only = type("Only", (Hooks,), {kind: getattr(Prefixes, kind)})()
+    config = AgentConfig(tools=[broken], hooks=only)
+    store = await recorded(config, call("broken"), "Done.")
+    assert (await replay(store, "s", config)).same
+    assert f"Prefixes.{kind} changed" in await replay(store, "s", config.replace(hooks=()))
+
+
+async def test_later_hooks_are_not_shown_what_stands_for_a_withheld_result():
+    class Withholds(Hooks):
+        def after_tool(self, call, result, context):
+            raise Blocked("Private.")
+
+    config = AgentConfig(tools=[look], hooks=[Withholds(), Shouts()])
+    store = await recorded(config, call("look"), "Done.")
+    assert unchecked(await replay(store, "s", config)) == ["The hook Withholds.after_tool"]
+
+
+async def test_a_hook_that_passed_an_exception_is_not_shown_a_stand_in_for_it():
+    class OnlyUnexpected(Hooks):
+        def on_tool_error(self, call, error, context):
+            return None if isinstance(error, KeyError) else "Unexpected."
+
+    config = AgentConfig(tools=[broken], hooks=OnlyUnexpected())
+    store = await recorded(config, call("broken"), "Done.")
+    report = await replay(store, "s", config)
+    assert unchecked(report) == ["What on_tool_error makes of an exception"]
+
+
+async def test_hooks_see_a_supplied_or_edited_calls_result_as_they_did_in_the_run():
+    class Checks(Hooks):
+        def after_tool(self, call, result, context):
+            if "Note" in result.text:
+                raise Blocked("No notes.")
+            return f"Client: {result.text}" if call.name == "pick" else None
+
+    tools = [tool(approval=True)(look), tool(name="pick", client=True)(look)]
+    model, store = ScriptedModel([call("look"), call("pick"), "Done."]), open_store(":memory:")
+    session = Session(model, id="s", store=store, tools=tools, hooks=Checks())
+    await session.ask("Go.")
+    await session.approve(arguments={"order": "B"})
+    [pending] = (await session.resume()).pending
+    await session.supply(pending, "blue")
+    await session.resume()
+    assert unchecked(await replay(store, "s", session.config)) == ["The hook Checks.after_tool"]
+
+
+async def test_p3_what_needs_deps_is_unchecked_without_them_and_checked_with_them(caplog):
+    class Scopes(Hooks):
+        def before_tool(self, call, context):
+            return {"order": context.deps.name}
+
+    guarded = tool(
+        enabled=lambda context: context.deps.is_known,
+        approval=lambda context: context.deps.is_new,
+    )(look)
+    config = AgentConfig(
+        tools=[guarded], system=lambda context: f"You help {context.deps.name}.", hooks=Scopes()
+    )
+    deps = {"name": "Ann", "is_known": True, "is_new": False}
+    store = await recorded(config, call("look"), "Done.", deps=SimpleNamespace(**deps))
+
+    without = await replay(store, "s", config)
+    assert len(unchecked(without)) == 3 and str(without).count("Pass deps=") == 3
+    assert caplog.records == []
+    assert unchecked(await replay(store, "s", config, deps=SimpleNamespace(**deps))) == []
+    for change, kind in [
+        ({"name": "Bo"}, "system"),
+        ({"is_known": False}, "tools"),
+        ({"is_new": True}, "approval"),
+    ]:
+        report = await replay(store, "s", config, deps=SimpleNamespace(**deps | change))
+        assert report.difference.kind == kind
+    # What needs no deps is still checked beside what does.
+    more = await replay(store, "s", config.replace(tools=[guarded, broken]))
+    assert "Tools added: broken" in more
+
+
+async def test_p3_times_and_fresh_ids_are_no_difference_and_hide_none():
+    class Keys(Hooks):
+        def before_tool(self, call, context):
+            return {"order": str(uuid.uuid4())}
+
+    def system(tone):
+        return lambda _: f"Be {tone}. It is {datetime.now(UTC).isoformat()}. Id {uuid.uuid4()}."
+
+    config = AgentConfig(tools=[look], system=system("kind"), hooks=Keys())
+    store = await recorded(config, call("look"), "Done.")
+    assert len(unchecked(await replay(store, "s", config))) == 2
+    changed = await replay(store, "s", config.replace(system=system("curt")))
+    assert changed.difference.kind == "system"
+
+
+@pytest.mark.parametrize(
+    ("form", "is_explained"),
+    [
+        ("Today is {0:%Y-%m-%d}.", True),
+        ("It is {0:%A, %B %d, %Y at %I:%M %p}.", True),
+        ("The time is {0:%H:%M:%S} UTC.", True),
+        ("Now: {1}", True),
+        ("The policy of {0.year}1-01-01 applies.", False),
+    ],
+)
+def test_only_the_moment_of_the_run_is_taken_for_the_clock(form, is_explained, monkeypatch):
+    then = datetime(2024, 3, 5, 14, 7, 9, tzinfo=UTC)
+    now = datetime(2025, 8, 21, 9, 41, 30, tzinfo=UTC)
+    monkeypatch.setattr(variation, "now_ms", lambda: int(now.timestamp() * 1000))
+    old, new = (form.format(each, int(each.timestamp())) for each in (then, now))
+    assert variation.explains(old, int(then.timestamp() * 1000), new, new) is is_explained
+
+
+class Order(BaseModel):
+    number: int
+
+
+@pytest.mark.parametrize(
+    ("mode", "script"),
+    [
+        ("auto", [call("look"), "Seven.", '{"number": "x"}', '{"number": 7}']),
+        ("prompt", ['{"number": "x"}', '{"number": 7}']),
+        ("tool", [call("final_answer", number="x"), call("final_answer", number=7)]),
+    ],
+)
+async def test_a_type_that_was_passed_to_ask_is_checked_once_it_is_given(mode, script):
+    config = AgentConfig(tools=[look], output_mode=mode)
+    store = await recorded(config, *script, output=Order)
+    assert unchecked(await replay(store, "s", config)) == ["Whether the answer is a valid Order"]
+    assert unchecked(await replay(store, "s", config, output=Order)) == []
+    assert unchecked(await replay(store, "s", config, output={1: Order})) == []
+
+    class Stricter(BaseModel):
+        number: list[int]
+
+    assert (await replay(store, "s", config, output=Stricter)).difference.kind == "answer"
+    other_mode = config.replace(output_mode="prompt" if mode == "auto" else "auto")
+    assert "output_mode" in await replay(store, "s", other_mode, output=Order)
+
+
+async def test_a_subagent_of_ones_own_tool_is_followed_once_the_tool_declares_it():
+    helper = AgentConfig(system="You help.")
+
+    async def delegate(context: ToolContext) -> str:
+        return (await run_subagent(helper, "Help.", context)).text
+
+    store = await recorded(AgentConfig(tools=[delegate]), call("delegate"), "Helped.", "Done.")
+    report = await replay(store, "s", AgentConfig(tools=[delegate]))
+    assert unchecked(report) == ["The sub-agent of delegate"]
+    changed = tool(subagent=helper.replace(system="You hinder."))(delegate)
+    assert "+You hinder." in await replay(store, "s", AgentConfig(tools=[changed]))
