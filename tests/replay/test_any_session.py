@@ -24,10 +24,12 @@ from tallyloop import (
     Limits,
     MCPServer,
     ModelError,
+    Retry,
     RetryPolicy,
     Runner,
     Session,
     StateError,
+    Stop,
     TallyloopError,
     ToolSpec,
     UnknownSession,
@@ -94,11 +96,9 @@ async def test_p1_no_key_server_or_process_is_needed_whatever_the_model(serve, o
     assert skipped(await unchanged(session, model="openai:gpt-5")) == ["The context window"]
     assert "has no such model" in await unchanged(session, model=None)
     others = ["anthropic:claude-sonnet-5", "ollama:qwen3", "chat:mine", "azure:mine"]
-    others += ["bedrock:amazon.nova-pro-v1:0", "vertex:gemini-2.5-pro"]
+    others += ["local", "bedrock:amazon.nova-pro-v1:0", "vertex:gemini-2.5-pro"]
     for other in others:
         assert f"the configuration has {other}" in await unchanged(session, model=other)
-    bundled = await replayed(session, model="local")
-    assert "Tools removed: read_result" in bundled  # That model is too small to be given it.
     with pytest.raises(ConfigError, match="Unknown provider"):
         await replayed(session, model="nowhere:model")
 
@@ -118,6 +118,7 @@ async def test_p1_a_store_is_only_read(tmp_path):
     assert not (tmp_path / "none.db").exists()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("searches", [False, True])
 async def test_p1_an_mcp_server_is_not_started(tmp_path, offline, searches):
     listing = tmp_path / "tools.json"
@@ -151,7 +152,7 @@ async def test_p4_every_beginning_of_a_troubled_session_replays_unchanged():
     cancel = CancelToken()
     tools = [read, tool(timeout=0.001, sequential=True)(slow), tool(sequential=True)(stop)]
     tools += [tool(name="pay", approval=True)(read), tool(name="hang")(slow)]
-    script = [ModelError("Busy.", retry_after=0), call("read"), Reply("Half", finish="max_tokens")]
+    script = [ModelError("Busy.", retry_after=0), call("read"), Reply("Half", stop=Stop.MAX_TOKENS)]
     script += [ModelError("Down.", ErrorKind.AUTH), ModelError("Down.", ErrorKind.AUTH)]
     script += [Reply(calls=[call("slow"), call("read")]), call("read", page="x"), call("nothing")]
     script += [Reply(calls=[call("pay"), call("pay"), call("read")]), "Paid."]
@@ -179,7 +180,7 @@ async def test_p4_every_beginning_of_a_troubled_session_replays_unchanged():
     await session.ask("Five.")
 
     whole = await read_recording(session.store, "s")
-    assert (await replay_recording(whole, session.config)).steps == 11
+    assert (await replay_recording(whole, session.config)).steps == 12
     for end in set(ends):
         beginning = type(whole)("s", {"s": whole.journals["s"][:end]})
         report = await replay_recording(beginning, session.config)
@@ -197,6 +198,22 @@ async def test_p4_a_stop_at_a_budget_is_followed_until_the_budget_is_raised():
     assert "raised or lifted" in await replayed(session, limits=None)
 
 
+async def test_fewer_retries_of_an_answer_are_found_and_a_refused_request_is_said():
+    class Picky(Hooks):
+        def on_answer(self, answer, context):
+            if answer != "Good.":
+                raise Retry("Do better.")
+
+    session = new_session("Bad.", "Worse.", "Good.", hooks=Picky(), context_window_tokens=400)
+    await session.ask("Go.")
+    with pytest.raises(ModelError):
+        await session.ask(PAGE)
+    assert skipped(await unchanged(session)) == ["A request that never left"]
+    fewer = (await replayed(session, answer_retries=1)).difference
+    assert (fewer.kind, fewer.step) == ("limit", 2)
+    assert (await replayed(session, hooks=())).difference.step == 1
+
+
 async def test_p4_a_steered_run_with_a_clients_tools_replays_unchanged():
     class Marks(Hooks):
         def on_input(self, message, context):
@@ -211,7 +228,7 @@ async def test_p4_a_steered_run_with_a_clients_tools_replays_unchanged():
     async with Runner(lambda **given: Session(config, **given), store=store) as runner:
         locate = ToolSpec("locate", "Finds the user.", {"type": "object"})
         sent = await runner.submit("Go.", session="s", client_tools=[locate])
-        await runner.result(sent)
+        await runner.wait(sent)
     assert model.requests[-1].messages[-1].text == "> And this."
     report = await replay(store, "s", config)
     assert report.same and "A client's own tools" in skipped(report), report

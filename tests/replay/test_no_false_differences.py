@@ -207,7 +207,7 @@ class Order(BaseModel):
     [
         ("auto", [call("look"), "Seven.", '{"number": "x"}', '{"number": 7}']),
         ("prompt", ['{"number": "x"}', '{"number": 7}']),
-        ("tool", [call("final_answer", number="x"), call("final_answer", number=7)]),
+        ("tool", [call("give_final_answer", number="x"), call("give_final_answer", number=7)]),
     ],
 )
 async def test_a_type_that_was_passed_to_ask_is_checked_once_it_is_given(mode, script):

@@ -9,7 +9,7 @@ from tallyloop.core import records as r
 from tallyloop.core.defaults import with_defaults
 from tallyloop.core.errors import ConfigError, StateError
 from tallyloop.core.output import OutputFormat, SchemaMode
-from tallyloop.core.protocols import GenerativeModel, spec_of
+from tallyloop.core.protocols import ContextGuard, GenerativeModel, spec_of
 from tallyloop.core.state import AgentState
 from tallyloop.core.window import Window
 from tallyloop.replay.findings import Notes
@@ -82,6 +82,9 @@ class Models:
         self._configured = [StandInModel(_offline(each), is_configured=True) for each in given]
         self._by_spec = {spec_of(each.as_model()): each for each in reversed(self._configured)}
         self._window_tokens = config.context_window_tokens
+        self._policy: ContextGuard | None = None
+        if config.context_policy:
+            self._policy = with_defaults(config.context_policy, ContextGuard)
         self._notes = notes
 
     def until_a_call(self) -> list[GenerativeModel]:
@@ -104,8 +107,11 @@ class Models:
                 f"The replies are those of {spec}, and the configuration has {has} in its place. "
                 "Only going live shows what another model would do.",
             )
-        if not model.is_configured:
-            model.handles_many_tools = offers_recall(state) or not state.prefix.tools
+        if not model.is_configured and self._policy and state.prefix.tools:
+            # A model is taken to be a small one if it went without a tool that others are given.
+            model.handles_many_tools = True
+            if self._policy.tools_for(model.as_model()):
+                model.handles_many_tools = offers_recall(state)
         return model
 
     async def window_for(self, opened: r.CallOpened, model: StandInModel) -> Window | None:

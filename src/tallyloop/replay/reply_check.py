@@ -44,6 +44,7 @@ async def check_reply(runtime: ReplayRuntime, cursor: Cursor) -> Finding | None:
     replied = recorded[0]
     assert type(replied) is r.Replied
     cursor.advance(len(recorded))
+    then_failed = type(cursor.peek()) is r.RunFailed
 
     message = replied.message
     may_be_answer = not message.tool_calls or replied.ends is not None
@@ -65,7 +66,10 @@ async def check_reply(runtime: ReplayRuntime, cursor: Cursor) -> Finding | None:
     async def check() -> Finding | None:
         runtime.journal.restore(start)
         await _RecordedGeneration(runtime).take(message, schema_was_sent=schema_was_sent)
-        return _compared(runtime, before, recorded, runtime.journal.written)
+        now = runtime.journal.written
+        if then_failed and now[:-1] == recorded and type(now[-1]) is r.RunFailed:
+            return None  # It was out of retries, and still is.
+        return _compared(runtime, before, recorded, now)
 
     if runtime.components.hooks.on_answer and may_be_answer:
         return await runtime.notes.confirmed("What on_answer decides", check)
@@ -78,9 +82,8 @@ def _with_consequences(cursor: Cursor) -> list[r.Record]:
     assert type(replied) is r.Replied
     calls = replied.message.tool_calls
     closed = {call.id for call in calls if replied.ends or call.arguments is None}
-    if replied.message.stop is Stop.MAX_TOKENS and type(cursor.peek(len(calls) + 1)) is (
-        r.AnswerRejected
-    ):
+    is_sent_back = type(cursor.peek(len(calls) + 1)) is r.AnswerRejected
+    if replied.message.stop is not Stop.TOOL_USE and is_sent_back:
         closed = {call.id for call in calls}
     records: list[r.Record] = [replied]
     while type(record := cursor.peek(len(records))) is r.ToolSettled:
@@ -95,10 +98,11 @@ def _with_consequences(cursor: Cursor) -> list[r.Record]:
 def _compared(
     runtime: ReplayRuntime, before: AgentState, recorded: list[r.Record], now: list[r.Record]
 ) -> Finding | None:
-    # Whether the run then fails for want of retries is followed as it was recorded.
-    if now == recorded or (now[:-1] == recorded and type(now[-1]) is r.RunFailed):
+    if now == recorded:
         return None
     was, text = _records_text(recorded), _records_text(now)
+    if now[:-1] == recorded and type(now[-1]) is r.RunFailed:
+        return Finding(DifferenceKind.LIMIT, "answer_retries now ends the run here.", was, text)
     replied, new = recorded[0], now[0]
     assert type(replied) is r.Replied
     ends = {replied.ends, new.ends if type(new) is r.Replied else None}

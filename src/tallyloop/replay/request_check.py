@@ -25,7 +25,7 @@ from tallyloop.loop.gate import LoopGate
 from tallyloop.loop.generation import Generation
 from tallyloop.replay import hook_check, limit_check
 from tallyloop.replay.cursor import Cursor
-from tallyloop.replay.findings import Finding
+from tallyloop.replay.findings import Finding, Notes
 from tallyloop.replay.limit_check import GOES_ON
 from tallyloop.replay.models import StandInModel
 from tallyloop.replay.output_check import note_unknown_type
@@ -212,8 +212,9 @@ class RequestCheck:
                 return limit_check.check_recorded_halt(
                     runtime, limits, ending, is_bound_above=self._is_bound_above
                 )
-            if now is None and type(ending) is r.RunBlocked and runtime.config.hooks:
-                return None  # Something other than a final tool's answer was blocked.
+            if now is None and type(ending) is r.RunBlocked:
+                note_unsent(runtime.notes)  # It was not a final tool's answer that was blocked.
+                return None
             return _compare_endings(runtime, ending, now)
 
         finding = await runtime.notes.confirmed("What on_answer decides", check)
@@ -337,6 +338,11 @@ class RequestCheck:
         return ""
 
 
+def note_unsent(notes: Notes) -> None:
+    """Note that a run failed where a request was due, so that there is none to compare with."""
+    notes.skip("A request that never left", "The run failed first, as the journal has it.")
+
+
 def _shaping(records: Sequence[r.Record]) -> list[r.Record]:
     return [record for record in records if isinstance(record, _SHAPING)]
 
@@ -424,6 +430,8 @@ def _compare_endings(
     if type(now) is r.Answered and not isinstance(recorded, r.Answered | r.RunBlocked):
         return Finding(DifferenceKind.FINAL, "A tool's result now ends the run.", was, text)
     summary = "on_answer now decides otherwise on a final tool's result."
+    if recorded is None:
+        summary = "A hook or another of the configuration's functions now stops the run here."
     return Finding(DifferenceKind.HOOK, summary, was, text)
 
 

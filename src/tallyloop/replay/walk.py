@@ -25,7 +25,7 @@ from tallyloop.replay.recording import Recording
 from tallyloop.replay.redacted import Redactions
 from tallyloop.replay.reply_check import check_reply
 from tallyloop.replay.report import Difference, DifferenceKind
-from tallyloop.replay.request_check import RequestCheck, preparation_length
+from tallyloop.replay.request_check import RequestCheck, note_unsent, preparation_length
 from tallyloop.replay.runtime import ReplayRuntime
 
 
@@ -128,6 +128,10 @@ class Walk:
             length = preparation_length(cursor)
             if length or _ends_preparation(record):
                 return await self._check_request(length)
+            is_about_reply = isinstance(cursor.peek(-1), r.Replied | r.AnswerRejected)
+            if type(record) is r.RunFailed and not (state.effect.attempts or is_about_reply):
+                self._begin(cursor.replies + 1)
+                note_unsent(self._notes)
         if state.phase is Phase.TOOLS and (length := batch_check.wave_length(cursor)):
             return await self._check_wave(length)
         if type(record) is r.ToolSettled:
