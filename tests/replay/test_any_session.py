@@ -295,6 +295,7 @@ async def test_what_has_been_forgotten_is_said(any_db):
     await session.ask("Go.")
     report = await unchanged(session)
     assert report.totals == await session.store.totals("s") and report.steps == 3
+    assert report.stored_format == await session.store.read(lambda db: db.format)
     [child] = set((await read_recording(any_db, "s")).journals) - {"s"}
     assert (await replay(any_db, child, AgentConfig())).same
     await forget(any_db, child)
