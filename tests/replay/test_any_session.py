@@ -185,7 +185,8 @@ async def test_p4_every_beginning_of_a_troubled_session_replays_unchanged():
         beginning = type(whole)("s", {"s": whole.journals["s"][:end]})
         report = await replay_recording(beginning, session.config)
         assert report.same, report
-    fork = await session.fork("fork", model=ScriptedModel(["Forked."]))
+    fork = await session.fork("fork")
+    fork.agent.set_model(ScriptedModel(["Forked."]))
     await fork.ask("Six.")
     assert (await unchanged(fork)).steps == 1
 
