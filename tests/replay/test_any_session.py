@@ -145,13 +145,17 @@ async def test_p4_every_beginning_of_a_troubled_session_replays_unchanged():
     async def slow() -> str:
         return await asyncio.Event().wait()
 
-    def stop() -> str:
+    async def hang() -> str:
+        hanging.set()
+        return await slow()
+
+    async def stop() -> str:
         cancel.cancel()
         return "stopping"
 
-    cancel = CancelToken()
+    cancel, hanging = CancelToken(), asyncio.Event()
     tools = [read, tool(timeout=0.001, sequential=True)(slow), tool(sequential=True)(stop)]
-    tools += [tool(name="pay", approval=True)(read), tool(name="hang")(slow)]
+    tools += [tool(name="pay", approval=True)(read), hang]
     script = [ModelError("Busy.", retry_after=0), call("read"), Reply("Half", stop=Stop.MAX_TOKENS)]
     script += [ModelError("Down.", ErrorKind.AUTH), ModelError("Down.", ErrorKind.AUTH)]
     script += [Reply(calls=[call("slow"), call("read")]), call("read", page="x"), call("nothing")]
@@ -173,7 +177,7 @@ async def test_p4_every_beginning_of_a_troubled_session_replays_unchanged():
     await session.resume()
     with suppress(TallyloopError):
         await session.ask("Three.", cancel)
-    await drop(session.ask("Four."), lambda: any(s.running for s in session.agent.state.unsettled))
+    await drop(session.ask("Four."), hanging.is_set)
     assert (await session.resume()).text == "Over."
     await session.rewind()
     await session.add(UserMessage("From elsewhere."))
