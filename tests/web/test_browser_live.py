@@ -72,6 +72,16 @@ async def test_without_scripts_too_back_leaves_no_choice_in_a_menu(browser, db):
         await expect(page.get_by_label("Label", exact=True)).to_have_value("")
 
 
+async def test_back_undoes_a_choice_on_a_page_that_is_not_live(browser, db):
+    await customers(db, "acme", "zeta")
+    async with visiting(browser, db, "/tools?read=all") as page:
+        await page.get_by_label("Label", exact=True).select_option("customer=acme")
+        await expect(page.locator("#chosen")).to_contain_text("acme")
+        await page.go_back()
+        await expect(page.locator("#chosen")).to_have_count(0)
+        await expect(page.get_by_label("Label", exact=True)).to_have_value("")
+
+
 async def test_arrow_keys_keep_the_focus_and_a_long_choice_can_be_read(browser, db):
     await customers(db, "Acme", LONG_NAME)
     async with visiting(browser, db, "/sessions", **PHONE) as page:

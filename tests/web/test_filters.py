@@ -57,6 +57,12 @@ async def test_a_menu_lists_every_value_or_says_how_many_more_and_leads_to_them(
         assert "customer=c1019" in options(await get(origin, choice))
 
 
+async def test_the_breakdown_offers_every_label(db):
+    await labelled(db, "s", **{f"name{number}": "x" for number in range(20)})
+    async with serving(open_store(db)) as origin:
+        assert len((await get(origin, "/breakdown")).links("/breakdown?by=label")) == 20
+
+
 async def test_the_choices_say_when_older_calls_were_not_looked_at(shown_db):
     await with_customers(shown_db, 30)
     store = open_store(shown_db)

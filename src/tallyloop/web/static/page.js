@@ -4,13 +4,15 @@
 import { drawCharts, follow, hasUnsentEdits, showFilters } from "./live.js";
 import { keepPlace } from "./place.js";
 
+const isLive = "pulse" in document.querySelector("main").dataset;
+
 // Filters apply as they change. That is done in place, because an arrow key changes a closed menu,
 // and loading a page would take the focus from it.
 document.addEventListener("change", ({ target }) => {
   if (!target.matches("#filters select")) return;
-  // An update in place would overwrite what is typed, whereas Back can return to it.
-  if (hasUnsentEdits()) target.form.requestSubmit();
-  else showFilters(target.form);
+  // An update in place would overwrite what is typed in another form.
+  if (isLive && !hasUnsentEdits()) showFilters(target.form);
+  else target.form.requestSubmit();
 });
 // Empty fields stay out of the URL.
 document.addEventListener("formdata", ({ target, formData }) => {
@@ -58,7 +60,7 @@ if (back && history.length > 1) {
   back.addEventListener("click", () => history.back());
 }
 
-if (document.querySelector("main").dataset.pulse) follow();
+if (isLive) follow();
 drawCharts();
 if (document.querySelector("[data-decisions]")) import("./decisions.js");
 keepPlace();
