@@ -176,7 +176,12 @@ async def test_open_details_focus_and_sideways_scroll_outlast_an_update(browser,
         await page.get_by_text("Show as a table").click()
         table, link = page.locator("#periods .scroll"), page.get_by_role("link", name="first")
         await link.focus()
+        await page.add_style_tag(content="#periods table { min-width: 900px }")
         await table.evaluate("table => table.scrollLeft = 40")
+        # This stands for a panel above the table that the update takes away.
+        await page.locator("#report").evaluate(
+            "report => report.insertAdjacentHTML('afterbegin', '<section class=panel></section>')"
+        )
         await update(page, Session(metered(["hello"]), store=db).ask("Another"))
         await expect(figure(page, "calls")).to_have_text("2")
         await expect(table).to_be_visible()

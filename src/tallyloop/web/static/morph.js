@@ -6,6 +6,7 @@ function keyOf(element) {
   let identity = "";
   if (element.id) identity = `#${element.id}`;
   else if (element.matches("tr")) identity = element.querySelector("a")?.getAttribute("href") ?? "";
+  else if (element.matches("section")) identity = element.querySelector("[id]")?.id ?? "";
   else if (element.matches("option")) identity = element.value;
   else if (element.matches("input, select, textarea")) identity = element.name;
   else identity = element.classList[0] ?? "";
