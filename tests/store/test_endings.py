@@ -1,9 +1,9 @@
 """A listed session says how its last run really ended."""
 
-from ending_rig import ENDINGS, as_format_1, every_ending, overflow
+from ending_rig import ENDINGS, as_format_1, every_ending, overflow, run
 from store_rig import execute
 
-from tallyloop import audit, forget, open_store
+from tallyloop import Limits, audit, fold, forget, open_store, reports
 
 
 async def assert_endings(store):
@@ -25,6 +25,19 @@ async def test_every_ending_is_listed_and_can_be_asked_for(shown_db, monkeypatch
     assert (await audit(shown_db)).ok
     if not isinstance(shown_db, str):
         await assert_endings(open_store(as_format_1(shown_db)))
+
+
+async def test_a_run_without_calls_is_indexed_when_the_next_starts_in_the_same_save(db):
+    source = open_store(":memory:")
+    await run(source, "s", limits=Limits(max_tokens=1))
+    await run(source, "s")
+    entries = await source.entries("s")
+    lease = await open_store(db).acquire("s")
+    await lease.save(fold(entries), entries)
+    await lease.release()
+    assert await reports.runs_without_calls(open_store(db)) == 1
+    execute(db, "DELETE FROM callless_runs")
+    assert any("made no call" in each.problem for each in (await audit(db)).findings)
 
 
 async def test_a_reason_is_audited_and_is_erased_with_its_session(db):

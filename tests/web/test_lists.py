@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from ending_rig import ENDINGS, NO_MONEY, Blocking, as_format_1, every_ending, overflow, run
 from listing_rig import date_back
 from report_rig import MARKUP, get
-from store_rig import execute
+from store_rig import FORMATS, execute, restored
 
 from tallyloop import Limits, Session, SpendingCap, Usage, audit, open_store, subagent
 from tallyloop.cli.commands.sessions import sessions
@@ -50,11 +50,30 @@ def backdate(db, *ids):
     execute(db, f"UPDATE ledger SET started_at = 1577923200000 WHERE session IN ({names})")
 
 
+async def printed_by_the_command(db):
+    done = await asyncio.to_thread(CliRunner().invoke, sessions, ["--db", str(db), "--json"])
+    return {each["id"]: each for each in json.loads(done.stdout)}
+
+
+@pytest.mark.parametrize("version", FORMATS)
+async def test_list_page_and_command_agree_on_the_sample_store_of_each_format(version, db):
+    with restored(version, db):
+        pass
+    printed = await printed_by_the_command(db)
+    assert printed["crashed"]["ending"] == "interrupted"
+    async with serving(open_store(db)) as origin:
+        rows = await get(origin, "/sessions?range=all")
+        for id, each in printed.items():
+            badge = row_of(rows, id)
+            said = each["ending"], each["reason"]
+            assert (badge["data-ending"], badge.get("title", "")) == said
+            assert endings(await get(origin, "/session", {"id": id}))[0] == said
+
+
 async def test_the_list_the_page_and_the_command_agree_on_every_ending(shown_db, monkeypatch):
     await every_ending(shown_db, monkeypatch)
     for db in [shown_db] if isinstance(shown_db, str) else [shown_db, as_format_1(shown_db)]:
-        done = await asyncio.to_thread(CliRunner().invoke, sessions, ["--db", str(db), "--json"])
-        printed = {each["id"]: each for each in json.loads(done.stdout)}
+        printed = await printed_by_the_command(db)
         async with serving(open_store(db)) as origin:
             rows = await get(origin, "/sessions")
             assert sorted(listed(rows)) == sorted(ENDINGS)

@@ -22,8 +22,6 @@ from tallyloop.core.state import AgentState
 from tallyloop.store.sql import Database
 
 _ENDINGS = frozenset({RunFailed, RunHalted, RunCancelled})
-_REOPENINGS = frozenset({RunReopened, HistoryReplaced})
-_RELEVANT = _ENDINGS | _REOPENINGS
 
 
 class CalllessRun(NamedTuple):
@@ -44,7 +42,7 @@ def note(runs: dict[str, CalllessRun], entry: Entry, state: AgentState) -> None:
 def follow(db: Database, key: int, state: AgentState, entries: Sequence[Entry]) -> bool:
     """Write what these new entries change, or return false if that takes the whole journal."""
     for place, entry in enumerate(entries):
-        if type(entry.record) not in _RELEVANT:
+        if type(entry.record) not in _ENDINGS and not _reopens(entry):
             continue
         if any(type(later.record) is RunStarted for later in entries[place:]):
             return False  # The state is that of another run.
