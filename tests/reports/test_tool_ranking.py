@@ -47,6 +47,8 @@ async def test_a_sample_stands_for_both_the_cost_and_the_tokens(shown_db, monkey
     assert (exact.sampled, exact.sessions, exact.unread_tokens) == (False, 22, 0)
     assert sampled.sampled and sampled.sessions <= 12
     assert sampled.total == exact.total
+    quick = await reports.by_tool(store, full_total=False)
+    assert (quick.tools, quick.total.cost) == (sampled.tools, exact.total.cost)
     by_tools = sum(tool.input_tokens for tool in sampled.tools)
     assert by_tools + sampled.other_tokens == exact.total.usage.input_tokens
     guess, truth = ({each.tool: each for each in report.tools} for report in (sampled, exact))

@@ -18,14 +18,14 @@ from msgspec.structs import replace
 
 from tallyloop.reports.periods import to_ms
 from tallyloop.reports.selection import Selection
-from tallyloop.reports.sql import SUM_NAMES, sum_columns, tally_of, where
+from tallyloop.reports.sql import SUM_NAMES, input_and_cost_columns, sum_columns, tally_of, where
 from tallyloop.reports.tally import Tally, add_known
 from tallyloop.store.schema import NEVER
 from tallyloop.store.sql import Transaction
 
 # Reading a typical session's journal takes as long as adding up 10,000 rows of the ledger.
 POINTS = 60
-_SLICES = 1000
+_SLICES = 500
 # The fractional parts of its multiples never repeat. They vary each point's place in its stretch,
 # so that the points do not keep step with traffic that has a rhythm.
 _GOLDEN_RATIO = 1.618033988749895
@@ -44,11 +44,11 @@ def weight_of(input_tokens: int, cost: int | None, total: Tally) -> float:
     return input_tokens / (total.usage.input_tokens or 1) + (cost or 0) / (total.cost or 1)
 
 
-def sample_sessions(db: Transaction, selection: Selection) -> Sample:
+def sample_sessions(db: Transaction, selection: Selection, *, full_total: bool) -> Sample:
     """Adds up the selected calls, and chooses sessions. The same ledger gives the same choice."""
     condition, parameters = where(db, replace(selection, since=None, until=None))
     in_slice = f"FROM ledger WHERE started_at >= ? AND started_at < ? AND {condition}"
-    summing = f"SELECT {sum_columns(db)} {in_slice}"
+    summing = f"SELECT {sum_columns(db) if full_total else input_and_cost_columns()} {in_slice}"
     sums = [None] * len(SUM_NAMES)
     slices = []
     for bounds in _slices(db, selection):

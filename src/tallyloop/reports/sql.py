@@ -49,6 +49,18 @@ def sum_columns(db: Transaction) -> str:
     return f"{_SUMS}, {billed_sums(db)}"
 
 
+def input_and_cost_columns() -> str:
+    """Returns SQL like `sum_columns` that takes half the time, and gives zero for most sums.
+
+    It keeps the calls, their input and their cost, with how many are estimated or unpriced.
+    """
+    kept = ("calls", "priced_calls", "cost", "input_tokens")
+    kept_of_estimates = ("estimated_calls", "estimated_input_tokens")
+    return ", ".join(
+        _SUMS_BY_NAME[name] if name in (*kept, *kept_of_estimates) else "0" for name in SUM_NAMES
+    )
+
+
 def tally_of(columns: Sequence[Any]) -> Tally:
     """Makes a tally from the `sum_columns`. In SQL, a sum of no rows is null."""
     sums = dict(zip(SUM_NAMES, columns, strict=True))

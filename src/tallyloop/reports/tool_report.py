@@ -113,6 +113,7 @@ async def by_tool(
     *,
     most_sessions: int | None = None,
     sample: bool = True,
+    full_total: bool = True,
 ) -> ToolReport:
     """Ranks tools by the input that their schemas and results caused in the selected calls.
 
@@ -126,6 +127,8 @@ async def by_tool(
         most_sessions: If given, only this many sessions are read, each with its sub-agents. They
             are those with the most tokens, and the rest count as `unread_tokens`.
         sample: With false, every session is read, however long that takes.
+        full_total: With false, a sampled report is quicker, and its `total` has only the calls,
+            their input and their cost, with how many are estimated or unpriced. The rest is zero.
 
     Raises:
         UnknownSession: The selection names a session that the store does not have.
@@ -137,7 +140,7 @@ async def by_tool(
         parts = [replace(selection, session=usage.heading.id) for usage in largest]
         return await _read_in_full(store, selection, parts)
     if sample and await read_internal(store, partial(_is_too_large, selection)):
-        return await read_internal(store, partial(_read_sample, store.name, selection))
+        return await read_internal(store, partial(_read_sample, store.name, selection, full_total))
     return await _read_in_full(store, selection, [selection])
 
 
@@ -197,9 +200,11 @@ def _read_batch(store_name: str, selection: Selection, after: str, db: Transacti
     return _Batch(shares, roots, ids[-1][0] if len(ids) == _SESSIONS_PER_READ else None)
 
 
-def _read_sample(store_name: str, selection: Selection, db: Transaction) -> ToolReport:
+def _read_sample(
+    store_name: str, selection: Selection, full_total: bool, db: Transaction
+) -> ToolReport:
     """Reads a sample, in which each point stands for an equal part of the selection's weight."""
-    total, points = sampling.sample_sessions(db, selection)
+    total, points = sampling.sample_sessions(db, selection, full_total=full_total)
     all_weight = sampling.weight_of(total.usage.input_tokens, total.cost, total)
     estimate = _Estimate()
     for session, count in points.items():

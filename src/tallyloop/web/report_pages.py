@@ -122,7 +122,9 @@ class ReportPages:
         reads_all = filters.choice("read", ("sample", "all"), "sample") == "all"
         if reads_all:
             del values["pulse"]  # It can take minutes, so the page does not update itself.
-        report = await reports.by_tool(self._store, filters.selection, sample=not reads_all)
+        report = await reports.by_tool(
+            self._store, filters.selection, sample=not reads_all, full_total=False
+        )
         order = filters.choice("order", _ORDERS, _default_order(report.total))
         values |= {
             "report": report,
