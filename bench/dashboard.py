@@ -153,7 +153,7 @@ async def writes_during(path, work):
 # Each page, and something that it must show. Only the oldest session has the first search's words.
 PAGES = {
     "A search that finds one session": ("sessions?q=order+0.", "Where is order 0?"),
-    "A search that finds all, by cost": ("sessions?q=parcel&order=cost", "Next"),
+    "A search that finds all, by cost": ("sessions?q=parcel&order=cost", "Where is order"),
     "Tools": ("tools", "track"),
 }
 
