@@ -5,17 +5,18 @@ import time
 from itertools import count
 
 from report import Table, Target, middle, spread
-from workload import ANSWER, RESULT_BYTES, ROOMY_WINDOW, USUAL_WINDOW, lookup
+from workload import ANSWER, RESULT_BYTES, lookup
 
 from tallyloop import Limits, Price, Session, Usage, open_store
 from tallyloop.reports import what_if
 from tallyloop.testing import Reply, ScriptedModel, call
 
-# The recorded run is never compacted, so its requests grow as long as they can.
+# The short session must fill this window too, so that both lengths include compactions.
+WINDOW = 32_000
 CHANGES = {
     "a result cap": {"tool_result_max_tokens": 200},
     "`keep_results=10`": {"keep_results": 10},
-    "another model": {"model": "anthropic:claude-sonnet-4-5", "context_window": USUAL_WINDOW},
+    "another model": {"model": "anthropic:claude-sonnet-4-5", "context_window": WINDOW},
 }
 # Growth to ten times the length counts as linear up to this factor.
 LINEAR = 15
@@ -26,14 +27,16 @@ async def recorded(rounds):
     numbers = count()
 
     def play(request):
+        tokens = sum(len(message.text) // 4 + 10 for message in request.messages)
+        if not request.allow_tool_calls:
+            return Reply("The orders so far are all on their way.", usage=Usage(tokens, 20))
         number = next(numbers)
-        tokens = 200 + number * RESULT_BYTES // 3
         usage = Usage(tokens, 20, max(tokens - RESULT_BYTES // 3, 0))
         if number == rounds:
             return Reply(ANSWER, usage=usage)
         return Reply(calls=[call("lookup", key=number)], usage=usage)
 
-    model = ScriptedModel(play, context_window=ROOMY_WINDOW, price=Price(3, 15, "0.3"))
+    model = ScriptedModel(play, context_window=WINDOW, price=Price(3, 15, "0.3"))
     store = open_store(":memory:")
     await Session(model, tools=[lookup], limits=Limits(None), store=store).ask("Look them all up.")
     return store
@@ -49,7 +52,7 @@ async def measure(lengths, repeats):
             before = time.process_time()
             report = await what_if(stores[rounds], **CHANGES[name])
             results.append({"cpu": time.process_time() - before})
-            assert report.actual.calls == rounds + 1 and report.predicted.estimated_calls
+            assert report.actual.calls > rounds and report.predicted.estimated_calls
     return runs
 
 

@@ -39,7 +39,7 @@ class _Features(NamedTuple):
 
 # These are the rates that are assumed, and how far from them the true ones are likely to be.
 _ASSUMED = _Features(counted=1)
-_SPREAD = _Features(0.5, 0.25, 0.5, results=20, messages=8, requests=400)
+_SPREAD = _Features(0.5, 0.25, 0.5, results=40, messages=15, requests=400)
 # Even with the right rates, a message is likely to be off by this share and this many tokens.
 _NOISE_SHARE = 0.04
 _NOISE_TOKENS = 2
