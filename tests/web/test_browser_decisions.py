@@ -26,7 +26,7 @@ def button(scope, name):
     return scope.get_by_role("button", name=name, exact=True)
 
 
-async def test_p2_the_forms_work_without_javascript_and_change_nothing_by_themselves(browser, db):
+async def test_w2_the_forms_work_without_javascript_and_change_nothing_by_themselves(browser, db):
     sql = "\n" + "SELECT 1;\r\n" * 300 + "DROP TABLE t;\u200b\r" + "SELECT 2;\n" * 300
     calls = call("query", sql=sql, options={"id": 2**64 + 1}), call("pay", cents=5), call("locate")
     session = await Shop(*calls).pause(db)
@@ -58,7 +58,7 @@ async def test_p2_the_forms_work_without_javascript_and_change_nothing_by_themse
     assert (supplied.result.text, supplied.by) == ("Oslo\nNorway", "Zoë")
 
 
-async def test_p6_the_page_follows_a_runner_that_goes_on(browser, shown_db, monkeypatch):
+async def test_w6_the_page_follows_a_runner_that_goes_on(browser, shown_db, monkeypatch):
     monkeypatch.setattr("tallyloop.runner.runner.SWEEP_SECONDS", 0.02)
     async with Runner(Shop(call("pay", cents=5), delegates=True).make, store=shown_db) as runner:
         sent = await runner.wait(await runner.submit("Go.", session="s"))
@@ -120,7 +120,7 @@ async def sign_in(page):
 
 
 @pytest.mark.parametrize("token", [None, TOKEN], ids=["open", "token"])
-async def test_p4_a_page_on_another_port_can_neither_post_nor_frame(browser, db, token):
+async def test_w4_a_page_on_another_port_can_neither_post_nor_frame(browser, db, token):
     session = await Shop(call("pay", cents=5)).pause(db)
     async with deciding(db, token=token) as origin, await browser.new_context() as context:
         bearer = {"Authorization": f"Bearer {token}"}
@@ -145,7 +145,7 @@ async def test_p4_a_page_on_another_port_can_neither_post_nor_frame(browser, db,
     assert await session.decisions() == []
 
 
-async def test_p4_a_tls_proxy_that_rewrites_the_host_can_post(browser, db):
+async def test_w4_a_tls_proxy_that_rewrites_the_host_can_post(browser, db):
 
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     trustme.CA().issue_cert("127.0.0.1").configure_cert(tls)

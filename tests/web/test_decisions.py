@@ -35,7 +35,7 @@ async def verdicts(db):
 
 
 @OWN_AND_DELEGATED
-async def test_p1_each_kind_of_decision_is_stored_with_its_decider_and_runs_nothing(
+async def test_w1_each_kind_of_decision_is_stored_with_its_decider_and_runs_nothing(
     shown_db, delegates
 ):
     calls = [call("pay", cents=cents) for cents in (1, 2, 3)] + [call("locate"), call("locate")]
@@ -96,7 +96,7 @@ async def test_a_sub_agents_page_decides_through_its_parent(db):
     assert "Decided, and not yet resumed" in page.text
 
 
-async def test_p2_untouched_arguments_are_no_edit_and_any_change_is_one(db):
+async def test_w2_untouched_arguments_are_no_edit_and_any_change_is_one(db):
     options = {"big": 2**70 + 1, "odd": 9007199254740993, "x": 1.0, "tiny": 1e-300, "on": 1}
     sql = "\na\r\nb\rc\0\ud800\u2028\u200b\U000e0041\x85</textarea>&amp; \\n😀\n"
     shop = Shop(*[call("query", sql=sql, options=options)] * 4)
@@ -138,7 +138,7 @@ async def test_a_bad_edit_names_its_cause_and_the_form_keeps_what_was_typed(db, 
         assert (await forms_of(page)[0].post(origin, "deny", by="ann")).status == 303
 
 
-async def test_p3_a_stale_page_is_told_who_decided_and_changes_nothing(shown_db):
+async def test_w3_a_stale_page_is_told_who_decided_and_changes_nothing(shown_db):
     session = await Shop(PAY).pause(shown_db)
     async with deciding(shown_db) as origin:
         form = await only_form(origin)
@@ -152,7 +152,7 @@ async def test_p3_a_stale_page_is_told_who_decided_and_changes_nothing(shown_db)
     assert await session.store.entries("s") == entries
 
 
-async def test_p3_posts_at_once_give_one_decision(shown_db):
+async def test_w3_posts_at_once_give_one_decision(shown_db):
     await Shop(PAY).pause(shown_db)
     async with deciding(shown_db) as one, deciding(shown_db) as other:
         form = await only_form(one)
@@ -165,7 +165,7 @@ async def test_p3_posts_at_once_give_one_decision(shown_db):
 
 
 @OWN_AND_DELEGATED
-async def test_p3_a_page_cannot_decide_a_call_that_has_come_to_wait_again(db, delegates):
+async def test_w3_a_page_cannot_decide_a_call_that_has_come_to_wait_again(db, delegates):
     session = await Shop(call("order"), PAY, delegates=delegates).pause(db)
     async with deciding(db) as origin:
         order, pay = forms_of(await session_page(origin))
@@ -183,7 +183,7 @@ async def test_p3_a_page_cannot_decide_a_call_that_has_come_to_wait_again(db, de
         assert (await form.post(origin, "supply", result="shipped")).status == 303
 
 
-def test_p3_a_wait_has_another_version_after_a_decision_or_with_other_arguments():
+def test_w3_a_wait_has_another_version_after_a_decision_or_with_other_arguments():
 
     def version(cents, earlier_decisions):
         pending = Pending(ToolCall("pay", {"cents": cents}, "c"), Wait.APPROVAL)
@@ -219,7 +219,7 @@ async def test_a_session_that_a_program_holds_says_so_and_keeps_what_was_typed(d
 
 
 @pytest.mark.parametrize("token", [None, TOKEN], ids=["open", "token"])
-async def test_p4_only_the_dashboards_own_pages_can_post(db, token):
+async def test_w4_only_the_dashboards_own_pages_can_post(db, token):
     await Shop(*[PAY] * 4).pause(db)
     async with deciding(db, token=token) as origin:
         own, signed_in = origin.rstrip("/"), {}
@@ -256,7 +256,7 @@ async def test_p4_only_the_dashboards_own_pages_can_post(db, token):
             assert (await form.post(origin, "approve", signed_in | headers)).status == 303
 
 
-async def test_p5_without_the_flag_nothing_is_written_or_migrated(db, release_source, tmp_path):
+async def test_w5_without_the_flag_nothing_is_written_or_migrated(db, release_source, tmp_path):
     with Release(release_source) as release:
         release.use(db, tmp_path / "effects")
         release("ask", "s", "help refund a")
@@ -303,14 +303,14 @@ async def decide_for(scheduler, shop, db, words):
 
 
 @OWN_AND_DELEGATED
-async def test_p6_a_runner_goes_on_by_itself(shown_db, delegates, monkeypatch):
+async def test_w6_a_runner_goes_on_by_itself(shown_db, delegates, monkeypatch):
     monkeypatch.setattr("tallyloop.runner.runner.SWEEP_SECONDS", 0.02)
     shop = Shop(PAY, delegates=delegates)
     async with Runner(shop.make, store=shown_db, name="shop") as runner:
         await decide_for(runner, shop, shown_db, "a runner")
 
 
-async def test_p6_a_temporal_worker_goes_on_by_itself(temporal, db, monkeypatch):
+async def test_w6_a_temporal_worker_goes_on_by_itself(temporal, db, monkeypatch):
     from tallyloop.temporal import Queue, connect
 
     monkeypatch.setattr("tallyloop.temporal.plugin.SWEEP_SECONDS", 0.1)
