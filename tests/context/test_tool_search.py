@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 
 import pytest
+from schema_rig import listing_server
 from support import results, statuses, tallyloop_json
 
 from evals.tool_search import Catalogue
@@ -32,6 +33,7 @@ from tallyloop.core.output import ANSWER_TOOL
 from tallyloop.models.encoding import wire_name
 from tallyloop.records import CallOpened, Cut
 from tallyloop.testing import HttpError, Reply, ScriptedModel, call, replay
+from tallyloop.tools.mcp.server import portable_name
 
 BUILT_IN = ["search_tools", "read_result"]
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}}
@@ -280,6 +282,26 @@ async def test_a_list_that_changes_is_searched_as_it_stands():
     server.specs = (*server.specs[7:], ToolSpec("late", "Of group9.", SCHEMA))
     await session.ask("Again.")
     assert offered(model) == [*BUILT_IN, "tool7", "tool8", "tool9", "late"]
+
+
+async def test_an_mcp_servers_tool_is_found_approved_and_run_after_a_restart(tmp_path, db):
+    tools = [{"name": f"tool{n}", "inputSchema": SCHEMA} for n in range(30)]
+    tools.append({"name": "orders.refund", "description": "退款给客户", "inputSchema": SCHEMA})
+
+    def process(script):
+        server = listing_server(tmp_path, tools, approval=True)
+        return searching(script, server, store=db, id="s")
+
+    name = portable_name("orders.refund")
+    session, before = process([search("退款"), call(name, text="A1")])
+    outcome = await session.ask("Go.")
+    assert (outcome.stop, offered(before)) == (Stop.PAUSED, [*BUILT_IN, name])
+    session, after = process(["Done."])
+    await session.approve(*outcome.pending)
+    await session.resume()
+    assert after.requests[0].tools == before.requests[-1].tools
+    heard = json.loads(results(session.history)[-1].text)
+    assert (heard["tool"], heard["arguments"]) == ("orders.refund", {"text": "A1"})
 
 
 async def test_search_can_be_turned_on_and_off_in_a_stored_session(db):

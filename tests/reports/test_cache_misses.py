@@ -1,28 +1,37 @@
 """Why a call missed the prompt cache, and the warning about a system function that defeats it."""
 
 import time
+from dataclasses import dataclass
 from decimal import Decimal
 from itertools import count
 
 import pytest
 from cache_rig import CLAUDE, GPT, caching_model, long_run, lookup
+from msgspec.structs import replace
 from support import Events, tallyloop, tallyloop_json
 
 from tallyloop import (
     AgentConfig,
+    AssistantMessage,
     ContextPolicy,
     ContextWarning,
     ModelError,
     Price,
     RetryPolicy,
     Session,
+    Text,
     Usage,
+    UserMessage,
     handoff,
     open_store,
     tool,
 )
+from tallyloop.core.fold import apply
+from tallyloop.core.history import with_older
+from tallyloop.core.output import SchemaMode
 from tallyloop.core.usage import to_usd
 from tallyloop.models.caching import cache_rules
+from tallyloop.records import PrefixChanged
 from tallyloop.reports import MissCause, explain
 from tallyloop.testing import Reply, ScriptedModel, call
 
@@ -92,6 +101,37 @@ async def test_a_changed_system_text_is_located_and_priced(chat):
     assert miss.tokens == cached
     written_not_read = cached * (CLAUDE.cache_write - CLAUDE.cache_read) / 10**6
     assert to_usd(miss.cost) == pytest.approx(written_not_read, rel=Decimal("0.001"))
+
+
+async def test_a_line_that_is_added_to_the_system_text_is_shown(chat):
+    await chat.turns(system=RULES + "\nIt is Monday.")
+    assert (await chat.only_miss()).detail.endswith('the rules. \\nIt is Monday.".')
+
+
+async def test_changed_examples_are_a_cause(chat):
+    await chat.turns(examples=[UserMessage("Hello."), AssistantMessage([Text("Good day.")])])
+    miss = await chat.only_miss()
+    assert (miss.cause, miss.detail) == (MissCause.EXAMPLES, "The examples changed.")
+
+
+@pytest.mark.parametrize("tools", [[], [lookup]], ids=["alone", "beside tools"])
+async def test_another_output_schema_is_a_cause(tmp_path, tools):
+    @dataclass
+    class Count:
+        number: int
+
+    @dataclass
+    class Size:
+        number: float
+
+    chat = Chat(tmp_path / "a.db")
+    chat.model = caching_model(lambda request: '{"number": 1}', CLAUDE)
+    chat.model.schema_mode = lambda output: SchemaMode.ALWAYS
+    await chat.session(tools=tools).ask("How many?", output=Count)
+    chat.model.cached = []
+    await chat.session().ask("How large?", output=Size)
+    miss = await chat.only_miss()
+    assert (miss.cause, miss.detail) == (MissCause.OUTPUT, "The output schema changed.")
 
 
 async def test_a_miss_is_priced_at_the_models_published_rates():
@@ -191,6 +231,23 @@ async def test_time_is_a_cause_only_if_the_cache_was_missed(chat, monkeypatch):
     assert "The system text changed" in miss.detail
 
 
+@pytest.mark.parametrize(("name", "served"), [("gpt-5.6", None), ("production", "gpt-5.6")])
+async def test_time_is_not_blamed_within_the_models_own_lifetime(db, monkeypatch, name, served):
+    chat = Chat(db)
+    chat.model = caching_model(lambda request: "Seen.", GPT, name=name)
+    play = chat.model.generate
+
+    async def generate(request, draft):
+        draft.report_served(model=served)
+        await play(request, draft)
+
+    chat.model.generate = generate
+    await chat.turns(2)
+    let_time_pass(monkeypatch, 20)
+    await chat.turns(system="New. " + RULES)
+    assert (await chat.only_miss()).cause is MissCause.SYSTEM
+
+
 async def test_a_model_with_no_sign_of_a_cache_has_no_misses(tmp_path):
     chat = Chat(tmp_path / "a.db")
     chat.model = ScriptedModel(lambda request: Reply("Seen.", usage=Usage(3000, 5)))
@@ -212,6 +269,10 @@ async def test_a_request_too_short_to_be_cached_is_no_miss(tmp_path):
         ("anthropic:claude-haiku-4-5-20251001", 4096),
         ("bedrock:us.anthropic.claude-sonnet-4-5-20250929-v1:0", 1024),
         ("openrouter:anthropic/claude-opus-4.6", 4096),
+        ("anthropic:claude-opus-4-7", 2048),
+        ("anthropic:claude-mythos-preview", 2048),
+        ("anthropic:claude-sonnet-5", 1024),
+        ("anthropic:claude-sonnet-5-5", 512),
         ("gemini:gemini-2.5-flash", 2048),
         ("openai:gpt-5", 1024),
     ],
@@ -239,6 +300,19 @@ async def test_a_system_function_that_changes_now_and_then_is_not_warned_of(tmp_
     for stage in range(5):
         await chat.turns(2, system=lambda context, stage=stage: f"Stage {stage}.")
     assert chat.warnings == []
+
+
+async def test_a_new_system_text_does_not_load_what_a_compaction_has_replaced(chat):
+    class InTheStore(list):
+        def __getitem__(self, index):
+            raise AssertionError("The older messages were read.")
+
+    await chat.session().compact()
+    state = await chat.store.state("s")
+    start = state.view.start
+    state = replace(state, history=with_older(InTheStore(), start, state.history.tail(start)))
+    changed = apply(state, PrefixChanged(replace(state.prefix, system="New.")))
+    assert changed.system_changes.history_length == len(state.history)
 
 
 async def test_handoffs_are_not_taken_for_a_changing_system_function():

@@ -2,7 +2,9 @@
 
 import gc
 import tracemalloc
+from collections import Counter
 from decimal import Decimal
+from functools import partial
 from itertools import count, takewhile
 
 import pytest
@@ -17,6 +19,7 @@ from tallyloop import (
     AssistantMessage,
     ConfigError,
     ContextPolicy,
+    Limits,
     Price,
     Session,
     Totals,
@@ -28,6 +31,8 @@ from tallyloop import (
     open_store,
     reports,
 )
+from tallyloop.context import cut_planner
+from tallyloop.core.window import Window
 from tallyloop.loop import call as call_module
 from tallyloop.reports import Selection, what_if
 from tallyloop.reports.whatif import report as report_module
@@ -43,7 +48,7 @@ def text_of(message):
     return message.text + "".join(f"{each.name}({each.arguments})" for each in calls)
 
 
-def provider(steps, *, window=1_000_000, price=PRICE, name="model", billed=None):
+def provider(steps, *, window=1_000_000, price=PRICE, name="model", billed=None, output=None):
     """A model that counts three characters a token, and caches what it shares with its last."""
     steps, previous = iter(steps), []
 
@@ -59,7 +64,9 @@ def provider(steps, *, window=1_000_000, price=PRICE, name="model", billed=None)
         text, calls = (step, []) if isinstance(step, str) else ("", [step])
         return Reply(text, calls, usage=usage, billed_usd=billed and billed(usage))
 
-    return ScriptedModel(play, name=name, price=price, context_window=window)
+    model = ScriptedModel(play, name=name, price=price, context_window=window)
+    model.window_of = partial(Window.shared, output_cap=output)
+    return model
 
 
 def rounds(number, lines=100):
@@ -158,6 +165,29 @@ async def test_a_smaller_window_compacts_with_an_estimated_summary(store):
     only = await what_if(store, summaries, context_window=16_000)
     assert (only.actual.calls, only.predicted.calls) == (0, report.new_summaries)
     assert only.predicted.estimated_calls == report.new_summaries
+
+
+async def test_the_room_that_was_kept_for_output_is_kept(store):
+    await run(store, "first", rounds(14), window=40_000, output=25_000)
+    await run(store, "again", rounds(14), window=45_000, output=25_000)
+    same = await what_if(store, Selection(session="first"), keep_results=1000)
+    assert same.predicted == same.actual
+    wider = await what_if(store, Selection(session="first"), context_window=45_000)
+    assert_close(wider.predicted, await store.totals("again"))
+
+
+async def test_a_long_input_does_not_have_every_call_scan_the_old_results(store, monkeypatch):
+    session = Session(provider(rounds(40)), tools=[read_log], limits=Limits(None), store=store)
+    await session.ask("Why was the shop slow? " * 100)
+    scanned, cautious_count = [], cut_planner.cautious_count
+
+    def counting(estimate, text):
+        scanned.append(text)
+        return cautious_count(estimate, text)
+
+    monkeypatch.setattr(cut_planner, "cautious_count", counting)
+    await what_if(store, tool_result_max_tokens=200)
+    assert 0 < max(Counter(filter(None, scanned)).values()) < 10
 
 
 async def test_a_summary_that_is_no_longer_needed_is_saved(store):

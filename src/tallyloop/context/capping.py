@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 from tallyloop.context.cut_planner import CutPlanner
 from tallyloop.context.margins import MARGIN
+from tallyloop.core.measured import MeasuredRequest
 from tallyloop.core.messages import AssistantMessage, Message, ToolResult
 from tallyloop.core.records import Cut
 
@@ -24,7 +26,7 @@ def cap_results(planner: CutPlanner, cap: int, room: int | None) -> list[Cut]:
     batch = _latest_batch(request.messages)
     cuts = []
     # Older results were capped when they were new, unless they entered the history some other way.
-    if cap and max(request.sizes[: batch.start], default=0) > cap / (1 + MARGIN):
+    if cap and _has_result_over(cap / (1 + MARGIN), request, batch.start):
         older = [
             position
             for position in range(batch.start)
@@ -47,6 +49,15 @@ def cap_results(planner: CutPlanner, cap: int, room: int | None) -> list[Cut]:
     if cap:
         cuts += planner.cuts(batch, cap, "cap")
     return cuts
+
+
+def _has_result_over(tokens: float, request: MeasuredRequest, end: int) -> bool:
+    """Say whether a result before the position `end` is larger than `tokens`."""
+    sizes = request.sizes[:end]
+    if max(sizes, default=0) <= tokens:
+        return False
+    large = compress(request.messages, (size > tokens for size in sizes))
+    return any(isinstance(message, ToolResult) for message in large)
 
 
 def _latest_batch(messages: Sequence[Message]) -> range:

@@ -197,11 +197,10 @@ class ContextPolicy(ContextGuard):
         if not old:
             return
         # A compaction would break the cache just the same, and would lose more.
-        frees_much = (
-            sum(request.sizes[result.position] for result in old)
-            >= sum(request.sizes) * _MIN_COMPACTION_GAIN
-        )
-        spares_compaction = frees_much and bounds is not None and self._needs_room(request, bounds)
+        spares_compaction = False
+        if bounds is not None and self._needs_room(request, bounds):
+            freed = sum(request.sizes[result.position] for result in old)
+            spares_compaction = freed >= sum(request.sizes) * _MIN_COMPACTION_GAIN
         rates = await clearing.cache_rates(gate.model, request.estimate)
         if spares_compaction or clearing.pays_to_clear(request, old, rates):
             gate.record(*clearing.clear(request, old))

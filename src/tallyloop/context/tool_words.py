@@ -16,6 +16,9 @@ _RUN = regex.compile(rf"(?V1)(?P<unspaced>{_UNSPACED}+)|[[\p{{L}}\p{{M}}\p{{N}}]
 _INNER_START = regex.compile(r"(?<=[\p{Ll}\p{N}])(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})")
 # `normalize` takes quadratic time over a run of combining marks, and no word has this many.
 _PILE_OF_MARKS = regex.compile(r"\p{M}{32,}")
+# Writers often leave out Greek accents, Arabic and Hebrew vowel signs, and the dots of Cyrillic yo.
+# SQLite removes only the accents of Latin letters.
+_OPTIONAL_MARKS = regex.compile(r"(?<=[\p{Greek}\p{Arabic}\p{Hebrew}\u0415\u0435])\p{Mn}+")
 
 # Questions are full of these and definitions are not, so BM25 would take them for rare words.
 _STOP_WORDS_AS_TEXT = """
@@ -44,7 +47,7 @@ def words_in(text: str) -> list[str]:
     gives each character and each pair of neighbours. A word has only letters, marks and digits.
     """
     words: list[str] = []
-    for run in _RUN.finditer(unicodedata.normalize("NFKC", _PILE_OF_MARKS.sub("", text))):
+    for run in _RUN.finditer(_normalised(text)):
         letters = run[0]
         if run["unspaced"]:
             words += letters
@@ -57,6 +60,12 @@ def words_in(text: str) -> list[str]:
             if len(parts) > 1:
                 words.append(letters)
     return [word for word in map(str.casefold, words) if word not in _STOP_WORDS]
+
+
+def _normalised(text: str) -> str:
+    """Return the text with one spelling for each letter, and without its optional marks."""
+    decomposed = unicodedata.normalize("NFKD", _PILE_OF_MARKS.sub("", text))
+    return unicodedata.normalize("NFC", _OPTIONAL_MARKS.sub("", decomposed))
 
 
 def text_of(name: str, description: str, schema: object) -> ToolText:

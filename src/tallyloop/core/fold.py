@@ -298,7 +298,7 @@ def _prefix_changed(state: AgentState, record: r.PrefixChanged) -> AgentState:
     changes = state.system_changes
     if record.prefix.system != state.prefix.system:
         last_handoff = state.handoffs[-1][0] if state.handoffs else 0
-        changes = changes.with_change(state.history, last_handoff)
+        changes = changes.with_change(state.history, state.view, last_handoff)
     return replace(state, brief=record.prefix, system_changes=changes)
 
 

@@ -2,7 +2,7 @@
 
 from tallyloop.core.history import History
 from tallyloop.core.messages import AssistantMessage, Value
-from tallyloop.core.view import is_input
+from tallyloop.core.view import View, is_input
 
 # Fewer changes in a row than this may be the stages of a conversation.
 _CONSTANT_AFTER = 3
@@ -27,18 +27,20 @@ class SystemChanges(Value, frozen=True):
         """Whether the text has been seen to change at every call or on every turn."""
         return self.count >= _CONSTANT_AFTER
 
-    def with_change(self, history: History, last_handoff: int) -> "SystemChanges":
+    def with_change(self, history: History, view: View, last_handoff: int) -> "SystemChanges":
         """Return the streak after one more change.
 
         Args:
             history: The history at the time of the change.
-            last_handoff: Its length at the last handoff, or 0 if there has been none.
+            view: What models see of it.
+            last_handoff: The history's length at the last handoff, or 0 if there has been none.
         """
         if self.is_constant:
             return self
         if last_handoff > self.history_length:  # Another agent has another text for good reason.
             return SystemChanges(0, len(history))
-        since = history.tail(min(self.history_length, len(history)))
+        # What a compaction has replaced may not be in memory, and is not worth loading for this.
+        since = history.tail(max(self.history_length, view.start))
         replies = sum(isinstance(message, AssistantMessage) for message in since)
         turns = sum(map(is_input, since))
         if replies == 0:  # Only a retry, or a turn that got no reply, had the last text.

@@ -38,10 +38,11 @@ def _explicit(min_tokens: int) -> CacheRules:
 _RULES = {
     # llama.cpp keeps the last request, however short or old.
     r"^local:": CacheRules(1, timedelta.max, block_tokens=1),
-    r"claude-(haiku-4[-.]5|opus-4[-.][567])\b": _explicit(4096),
-    r"claude-3([-.]5)?-haiku": _explicit(2048),
-    r"claude-(opus|fable|mythos)-5\b": _explicit(512),
+    r"claude-(haiku-4[-.]5|opus-4[-.][56])\b": _explicit(4096),
+    r"claude-(3([-.]5)?-haiku|opus-4[-.]7|mythos-preview)\b": _explicit(2048),
+    r"claude-((opus|fable|mythos)-5|sonnet-5[-.]5)\b": _explicit(512),
     r"claude-|nova-": _explicit(1024),
+    r"gpt-(5\.[6-9]|[6-9])\b": CacheRules(lifetime=timedelta(minutes=30)),
     r"gemini-2\.5": CacheRules(2048),
     r"gemini-": CacheRules(4096),
     r"^deepseek:": CacheRules(64, timedelta(hours=1), block_tokens=64),

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tallyloop.core import records as r
 from tallyloop.core.messages import PromptPrefix, Value
+from tallyloop.core.output import OutputFormat
 from tallyloop.core.request import Request
 from tallyloop.core.state import AgentState
 from tallyloop.core.usage import CallRow, UsageSource, usd_text
@@ -25,6 +26,7 @@ from tallyloop.reports.rates import cost_with_usage
 _TOLERATED_SHARE = 0.05
 _TOLERATED_TOKENS = 32
 
+_SCHEMA_CHANGED = "The output schema changed."
 _HISTORY_CHANGES: dict[type, str] = {
     r.HistoryTruncated: "The history was rewound.",
     r.HistoryReplaced: "The history was replaced.",
@@ -100,13 +102,14 @@ class _Call(NamedTuple):
     request: Request
     prefix: PromptPrefix
     history_length: int
+    output: OutputFormat | None  # This is the run's schema, whether or not the request has it.
 
 
 class MissFinder:
     """Is shown one session's records and calls in order, and then gives the misses."""
 
     def __init__(self) -> None:
-        self._misses: list[tuple[str, CacheMiss]] = []  # Each comes after its model.
+        self._misses: list[tuple[str, CacheMiss]] = []  # Each is paired with its model's spec.
         self._previous: _Call | None = None
         self._changes: list[r.Record] = []  # These have changed the messages since that call.
         self._lifetimes: dict[str, timedelta] = {}
@@ -134,7 +137,7 @@ class MissFinder:
         """
         if row.source is not UsageSource.PROVIDER:
             return  # An estimate does not say what the cache did.
-        call = _Call(row, request, state.prefix, len(state.history))
+        call = _Call(row, request, state.prefix, len(state.history), state.run.output)
         if row.usage.cache_read_tokens or row.usage.cache_write_tokens:
             self._models_with_a_cache.add(_spec(row))
         if self._previous:
@@ -150,8 +153,9 @@ class MissFinder:
         return {miss.call: miss for model, miss in self._misses if model not in uncached}
 
     def _compare(self, previous: _Call, call: _Call, new_tokens: int) -> None:
+        """Adds a miss if the call read clearly less than it repeated of the previous one."""
         row, model = call.row, _spec(call.row)
-        rules = cache_rules(model)
+        rules = cache_rules(f"{row.provider}:{row.served_model or row.model}")
         reusable = min(previous.row.usage.input_tokens, row.usage.input_tokens)
         if self._changes:
             reusable = min(reusable, row.usage.input_tokens - new_tokens)
@@ -159,7 +163,20 @@ class MissFinder:
         if reusable < rules.min_tokens or missed <= _tolerance(reusable, rules):
             return
 
-        lifetime = self._lifetimes.get(model, rules.lifetime)
+        reasons = self._reasons(previous, call, self._lifetimes.get(model, rules.lifetime))
+        if not reasons:
+            self._models_that_missed_for_no_reason.add(model)
+            reasons[MissCause.UNEXPLAINED] = (
+                "The request began as the one before did. The provider may have dropped its "
+                "cache, or a setting of the model may have changed."
+            )
+        cause, detail = next(iter(reasons)), " ".join(reasons.values())
+        miss = CacheMiss(row.session, row.id, cause, detail, missed, _cost(row, missed))
+        self._misses.append((model, miss))
+
+    def _reasons(self, previous: _Call, call: _Call, lifetime: timedelta) -> dict[MissCause, str]:
+        """Returns each thing that could have caused a miss, in the order of `MissCause`."""
+        row = call.row
         reasons = {
             MissCause.MODEL: _model_change(previous.row, row),
             MissCause.EXPIRED: _expiry(previous.row, row, lifetime),
@@ -168,19 +185,14 @@ class MissFinder:
         if not _keeps_messages(previous, call):
             reasons |= _message_changes(self._changes)
         if call.request.output != previous.request.output:
-            reasons[MissCause.OUTPUT] = "The output schema changed."
+            reasons[MissCause.OUTPUT] = _SCHEMA_CHANGED
         elif call.request.allow_tool_calls != previous.request.allow_tool_calls:
             reasons[MissCause.OUTPUT] = "Only one of the two requests allowed tool calls."
         found = {cause: words for cause, words in reasons.items() if words}
-        if not found:
-            self._models_that_missed_for_no_reason.add(model)
-            found[MissCause.UNEXPLAINED] = (
-                "The request began as the one before did. The provider may have dropped its "
-                "cache, or a setting of the model may have changed."
-            )
-        detail = " ".join(found.values())
-        miss = CacheMiss(row.session, row.id, next(iter(found)), detail, missed, _cost(row, missed))
-        self._misses.append((model, miss))
+        if not found and call.output != previous.output:
+            # Some models are sent the schema beside their tools. The journal does not say which.
+            found[MissCause.OUTPUT] = _SCHEMA_CHANGED
+        return found
 
 
 def _spec(row: CallRow) -> str:
@@ -248,12 +260,13 @@ def _message_changes(records: list[r.Record]) -> dict[MissCause, str]:
 
 
 def _cost(row: CallRow, missed: int) -> int | None:
+    """Returns how much less the call would have cost, had it read `missed` more tokens."""
+    if row.cost is None:
+        return None
     usage = row.usage
     with_hit = replace(
         usage,
         cache_read_tokens=usage.cache_read_tokens + missed,
         cache_write_tokens=max(usage.cache_write_tokens - missed, 0),
     )
-    if row.cost is None:
-        return None
     return max(row.cost - cost_with_usage(row, with_hit), 0)

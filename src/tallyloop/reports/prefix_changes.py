@@ -14,17 +14,20 @@ _NAME_CHARS = 64
 def system_change(before: str, after: str) -> str:
     """Returns where the system text first differs, with a little of both texts from there."""
     line, column = first_difference(before, after)
-    old, new = (_quoted(text, line, column) for text in (before, after))
+    old, new = _quoted(before, line, column), _quoted(after, line, column)
+    if old == new:  # One text ends with this line, and the other goes on.
+        old, new = _quoted(before, line, column, lines=2), _quoted(after, line, column, lines=2)
     return f"The system text changed at line {line}, column {column}: {old} became {new}."
 
 
-def _quoted(text: str, line: int, column: int) -> str:
-    whole_line = text.split("\n", line)[line - 1]
+def _quoted(text: str, line: int, column: int, lines: int = 1) -> str:
+    """Returns the text around a place, from that line alone or from so many lines."""
+    passage = "\\n".join(text.split("\n")[line - 1 : line - 1 + lines])
     start = max(column - 1 - _CHARS_BEFORE, 0)
     end = start + _CHARS_SHOWN
     opening = "..." if start else ""
-    ending = "..." if end < len(whole_line) else ""
-    return f'"{opening}{whole_line[start:end]}{ending}"'
+    ending = "..." if end < len(passage) else ""
+    return f'"{opening}{passage[start:end]}{ending}"'
 
 
 def tool_change(before: PromptPrefix, after: PromptPrefix) -> str:

@@ -75,10 +75,12 @@ class Rerun:
 
         # A deferred call opens again under the same id, and it is the last opening that was sent.
         self._opened_at: dict[str, int] = {}
+        self._rooms: dict[str, int | None] = {}  # These are the input's share of each window.
         self._typical_summary = ""
         for place, record in enumerate(self._records):
             if type(record) is r.CallOpened:
                 self._opened_at[record.row.id] = place
+                self._rooms[record.row.id] = record.room
             elif type(record) is r.CompactionPoint and record.summarised:
                 self._typical_summary = record.compaction.summary
         self._summary_rows = [row for row in rows if row.purpose == SUMMARY]
@@ -166,10 +168,19 @@ class Rerun:
         self._summaries_due, self._summary_due = [], None
 
     def _own_window(self, row: CallRow) -> Window | None:
-        tokens = row.context_window
+        """Return the window that the recorded model would have for this call, if it is known."""
+        model, recorded = self._predictor.recorded_model(row), row.context_window
+        tokens = recorded
         if self._changes.context_window and self._stand_ins.is_chosen(row) and not row.fallback:
             tokens = self._changes.context_window
-        return self._predictor.recorded_model(row).window_of(tokens) if tokens else None
+        if not tokens:
+            return None
+        room = self._rooms.get(row.id)
+        if recorded and room is not None and room != model.window_of(recorded).room:
+            # The model had an output cap of its own, which its stand-in knows nothing of.
+            kept_for_output = recorded - room
+            return Window(tokens, max(tokens - kept_for_output, 0))
+        return model.window_of(tokens)
 
     def _summarise(self, row: CallRow, request: Request) -> str | None:
         """Return the summary that the policy asks for before the call of `row`."""
