@@ -360,11 +360,14 @@ class CallClosed(Value, frozen=True, tag="call_closed"):
         closing: The row's final status, usage, cost and timings.
         used_hosted_tools: Whether the provider searched or ran code. The call's input then includes
             what those returned, once for each of the provider's steps, and is not the request's.
+        error_message: For a failed call, what its error said. That may quote the conversation, so
+            it is not in the ledger, and is forgotten with the journal.
     """
 
     call: str
     closing: Closing
     used_hosted_tools: bool = False
+    error_message: str = ""
 
 
 class Replied(Value, frozen=True, tag="reply"):

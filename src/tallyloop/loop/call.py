@@ -16,7 +16,7 @@ from tallyloop.core import records as r
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.defaults import unwrapped
 from tallyloop.core.draft import Draft
-from tallyloop.core.errors import Cancelled, ModelError
+from tallyloop.core.errors import Cancelled, ModelError, describe_error
 from tallyloop.core.events import DraftDiscarded, GenerationStarted, TextDelta, ThinkingDelta
 from tallyloop.core.messages import AssistantMessage
 from tallyloop.core.protocols import GenerativeModel, spec_of
@@ -136,7 +136,10 @@ class Call:
         reply = draft.message(spec_of(self._model), new_id)
         if reply is None and self.error is None:
             self.error = ModelError("The model's stream ended before its reply had finished.")
-        journal.record(r.CallClosed(row.id, self._closing(row, draft), draft.used_hosted_tools))
+        closing, error_message = self._closing(row, draft), ""
+        if self.error is not None and closing.status is CallStatus.FAILED:
+            error_message = describe_error(self.error)
+        journal.record(r.CallClosed(row.id, closing, draft.used_hosted_tools, error_message))
         if reply is None and emits_events:
             runtime.emit(DraftDiscarded(journal.context))
         if deltas:
