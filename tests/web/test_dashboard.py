@@ -11,8 +11,9 @@ from urllib.request import urlopen
 import pytest
 from report_rig import MARKUP, PIXEL, clock, eventful, generated, get, metered, planted
 from support import COMMAND, tallyloop
+from timeline_rig import append
 
-from tallyloop import ConfigError, Limits, Session, forget, open_store
+from tallyloop import ConfigError, Limits, Session, forget, open_store, records
 from tallyloop.testing import call
 from tallyloop.web import serving
 from tallyloop.web.passages import Passage
@@ -149,8 +150,7 @@ async def test_a_run_that_nobody_holds_is_shown_as_interrupted(any_db):
 
     async with serving(store) as origin:
         await Session(metered([call("look"), "done"]), tools=[look], store=store, id="s").ask("go")
-        crash = "UPDATE sessions SET phase = 'tools'"
-        await store._engine.write("s", lambda db: db.execute(crash).rowcount)
+        await append(store, "s", records.RunStarted("unfinished"))
         assert "tallyloop resume" in (await get(origin, "/session?id=s")).text
     assert "Running" in seen[0]
     assert "Started" in seen[0]

@@ -13,7 +13,18 @@ from release_rig import Release
 from report_rig import MARKUP, get
 from support import COMMAND, until
 
-from tallyloop import Pending, Runner, Session, ToolCall, Wait, forget, open_store, tool
+from tallyloop import (
+    ContextPolicy,
+    Pending,
+    Runner,
+    Session,
+    ToolCall,
+    ToolContext,
+    Wait,
+    forget,
+    open_store,
+    tool,
+)
 from tallyloop.cli.pending import describe_pending
 from tallyloop.testing import ScriptedModel, call
 from tallyloop.web import serving
@@ -96,6 +107,50 @@ async def test_a_sub_agents_page_decides_through_its_parent(db):
     assert "Decided, and not yet resumed" in page.text
 
 
+async def test_a_session_that_a_tool_left_paused_is_decided_on_its_own_page(db):
+    shop = Shop(PAY)
+
+    async def start(context: ToolContext) -> str:
+        await shop.make(id="inner", parent=context).ask("Go.")
+        return "started"
+
+    model = ScriptedModel([call("start"), "Done."])
+    await Session(model, tools=[start], store=db, id="s").ask("Go.")
+    async with deciding(db) as origin:
+        assert "left 1 session waiting" in (await session_page(origin)).text
+        page = await session_page(origin, "inner")
+        assert printed(page) == []  # The commands refuse any session that has a parent.
+        assert "tallyloop resume" not in page.text
+        assert (await forms_of(page)[0].post(origin, "approve")).status == 303
+        assert "Decided, and not yet resumed" in (await session_page(origin, "inner")).text
+    await shop.make(id="inner", store=db).resume()
+    assert shop.ran == [(500, "")]
+
+
+async def test_a_sub_agent_whose_parent_gave_up_says_that_nothing_waits(db):
+    session = await Shop(PAY, delegates=True).pause(db)
+    child = (await session.pending())[0].session
+    await session.abandon()
+    async with deciding(db) as origin:
+        page = await session_page(origin, child)
+    assert (forms_of(page), printed(page)) == ([], [])
+    assert "Nothing will go on with this sub-agent" in page.text
+
+
+async def test_w2_an_edit_of_a_tool_that_was_found_by_search_is_checked(db):
+    def pay(cents: int) -> str:
+        return "paid"
+
+    tools = [tool(pay, name=f"other_{n}", description="Idles.") for n in range(30)]
+    tools.append(tool(pay, approval=True, description="Pays an invoice."))
+    model = ScriptedModel([call("search_tools", query="pay invoice"), PAY])
+    policy = ContextPolicy(tool_search=True)
+    await Session(model, tools=tools, context_policy=policy, store=db, id="s").ask("Go.")
+    async with deciding(db) as origin:
+        page = await (await only_form(origin)).post(origin, "approve", arguments='{"cents": "x"}')
+    assert (page.status, "is not of type 'integer'" in page.text) == (400, True)
+
+
 async def test_w2_untouched_arguments_are_no_edit_and_any_change_is_one(db):
     options = {"big": 2**70 + 1, "odd": 9007199254740993, "x": 1.0, "tiny": 1e-300, "on": 1}
     sql = "\na\r\nb\rc\0\ud800\u2028\u200b\U000e0041\x85</textarea>&amp; \\n😀\n"
@@ -124,6 +179,7 @@ async def test_a_bad_edit_names_its_cause_and_the_form_keeps_what_was_typed(db, 
         for verdict, wrong, cause in [
             ("approve", {"arguments": '{"cents": "many"}'}, "'many' is not of type 'integer'"),
             ("approve", {"arguments": '\n{"cents": \u202e5,'}, "must be a JSON object"),
+            ("approve", {"arguments": '{"cents": 5, "cents": 500}'}, '"cents" is given twice'),
             ("approve", {"arguments": ""}, "must be a JSON object"),
             ("approve", {"arguments": "[" * 5000}, "must be a JSON object"),
             ("deny", {"by": "x" * 300}, "Your name must be"),

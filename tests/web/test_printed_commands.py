@@ -53,7 +53,7 @@ def test_every_template_that_prints_a_command_is_covered_here():
     templates = (ROOT / "src" / "tallyloop" / "web" / "templates").iterdir()
     counts = {path.name: path.read_text("utf-8").count('class="command"') for path in templates}
     assert {name: count for name, count in counts.items() if count} == {
-        "calls.html": 4,
+        "waiting_calls.html": 4,
         "welcome.html": 2,
     }
 

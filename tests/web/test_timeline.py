@@ -1,5 +1,6 @@
 """A session's page shows what its journal says, where it happened, and links its parts."""
 
+import asyncio
 import subprocess
 import sys
 from typing import get_args
@@ -17,11 +18,15 @@ from timeline_rig import (
     chat,
     shown,
     stormy,
+    turned_away,
 )
 
 from tallyloop import (
     AssistantMessage,
     Citation,
+    Defer,
+    Document,
+    ErrorKind,
     Image,
     Limits,
     Session,
@@ -137,6 +142,7 @@ async def test_what_went_wrong_is_shown_where_it_happened_with_its_cause(any_db)
         "User Imported",
         "User Changed by the hook Guard",
         "This call failed: the network or the server failed (transient).",
+        "The provider's own words.",
         "Call 2 Retry",
         '{"memo":"model"}',
         '{"memo":"hook plain"}',
@@ -166,7 +172,20 @@ async def test_what_went_wrong_is_shown_where_it_happened_with_its_cause(any_db)
         "Billing here.",
     )
     assert "interrupted" not in page.text, "a pause is no crash"
-    assert "4111" not in page.text and "The provider's own words" not in page.text
+    assert "4111" not in page.text
+
+
+async def test_an_errors_message_is_shown_whole_and_is_forgotten_with_the_session(db):
+    message = "Overloaded. " * 500 + "You asked about Zoë."
+    session = chat(db, [turned_away(ErrorKind.TRANSIENT, message), "Done."])
+    await session.ask("Go.")
+    async with serving(open_store(db)) as origin:
+        (whole,) = (await get(origin, "/session?id=s")).links("/text")
+        assert message in (await get(origin, whole)).text
+        await forget(db, "s", rewrite=False)
+        assert (await get(origin, whole)).status == 404
+        assert "Zoë" not in (await get(origin, "/session?id=s")).text
+    assert "Zoë" not in repr(await session.calls())
 
 
 async def test_markup_in_an_events_names_and_reasons_stays_text(db):
@@ -279,6 +298,48 @@ async def test_a_decided_sub_agent_that_waits_to_be_resumed_was_not_cut_off(db):
     assert "clerk Queued" in block and "a sub-agent's refund: approved by ann" in block
 
 
+async def test_a_sub_agent_that_made_no_call_is_nested_with_its_reason(db):
+    tiny = metered([], window=10)
+    clerk = subagent(tiny, name="clerk", description="Refunds.")
+    await chat(db, [call("clerk", task="Refund A-17."), "Sorry."], tools=[clerk]).ask("Go.")
+    assert_in_order(await shown(db), "Sub-agent · 0 calls", "Refund A-17.", "The run failed")
+
+
+def test_a_tool_whose_start_was_put_off_was_not_tried_again():
+    records = journal_with_every_record()
+    (pay,) = [block for block in blocks_after(records) if block.label == "pay"]
+    assert [remark.text for remark in pay.remarks][1:] == ["It waited for approval", "approved"]
+
+
+async def test_a_deferred_result_is_not_called_an_unknown_outcome(db):
+    def order() -> str:
+        raise Defer({"ticket": 7})
+
+    await chat(db, [call("order")], tools=[order]).ask("Go.")
+    block = blocks_of(await shown(db))["m2"]
+    assert "order Waiting for its result" in block and "It deferred its result" in block
+
+
+async def test_every_kind_of_message_that_a_filter_hides_is_marked(db):
+    await chat(db, [call("clock"), "Noon."]).ask("When?")
+    await append(db, "s", r.HistoryFiltered((0, 1, 2, 3)))
+    blocks = blocks_of(await shown(db))
+    assert [id for id in blocks if "Filtered" in blocks[id]] == ["m0", "m2", "m3"]
+
+
+async def test_a_pages_images_share_one_reading_of_the_journal_until_it_changes(db, monkeypatch):
+    await album(db, turns=1)
+    store, readings = open_store(db), []
+    entries = type(store).entries
+    monkeypatch.setattr(type(store), "entries", lambda *args: readings.append(1) or entries(*args))
+    async with serving(store) as origin:
+        links = [f"/image?id=s&key=m0.{number}" for number in range(12)]
+        images = await asyncio.gather(*(get(origin, link) for link in links))
+        assert ([image.body for image in images], len(readings)) == ([PIXEL] * 12, 1)
+        await forget(db, "s", rewrite=False)
+        assert (await get(origin, links[0])).status == 404
+
+
 async def test_a_call_whose_process_died_is_not_shown_as_open(db):
     row = CallRow("c", "s", "run", "p", "m", moment(0), Usage(5), root_session="s")
     await append(db, "s", r.InputAppended(UserMessage("Go.")), r.RunStarted("run"))
@@ -331,11 +392,13 @@ async def test_nothing_is_left_out_without_a_way_to_it(db):
     await chat(db, []).add(
         AssistantMessage([Text("So.", citations=(source,)), ToolCall(name, {}, "c")]),
         ToolResult("No such tool.", "c"),
+        UserMessage([Document(b"Text.", "d" * 400 + "ocument")]),
     )
     async with serving(open_store(db)) as origin:
         page = await get(origin, "/session?id=s")
         assert [(await get(origin, link)).body for link in page.links("/image")] == [PIXEL] * 12
         whole = [(await get(origin, link)).text for link in page.links("/text")]
+    assert "d" * 400 + "ocument" in page.text
     assert name in page.text and "The last." not in page.text
     assert any("The last." in text for text in whole)
 

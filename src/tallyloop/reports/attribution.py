@@ -13,6 +13,7 @@ from tallyloop.reports.cache_misses import CacheMiss
 from tallyloop.reports.shares import Cause, Share
 from tallyloop.reports.steps import Step
 from tallyloop.store import Store
+from tallyloop.store.ledger import FAMILY
 
 
 class Remainder(Value, frozen=True):
@@ -56,7 +57,7 @@ class Explanation(Value, frozen=True):
         steps: Every call, oldest first.
         lost: The sum of the calls that failed, were cancelled or were lost in a crash.
         avoided_tokens: The estimated input that cuts and compaction kept out of the calls.
-        replays: The analysis of the session, and of each sub-agent that made a call, by id.
+        replays: The analysis of the session, and then of each of its sub-agents, by id.
     """
 
     session: str
@@ -137,7 +138,9 @@ async def explain(store: Store, session: str) -> Explanation:
     """
     # An agent may be writing. The rows are read first, so that the journal has every one of them.
     rows = await store.calls(session)
-    analyses = await analyse_sessions(store, rows, even_without_calls=[session])
+    query = f"SELECT id FROM sessions WHERE id IN ({FAMILY}) AND seq > 0 ORDER BY id"
+    family = await store.read(lambda db: [id for (id,) in db.execute(query, [session]).fetchall()])
+    analyses = await analyse_sessions(store, rows, even_without_calls=[session, *family])
     shares: list[Share] = []
     steps_by_call: dict[str, Step] = {}
     for analysis in analyses.values():

@@ -76,6 +76,7 @@ class TimelineBuilder:
             case r.CallClosed():
                 call = self.timeline.calls[record.call]
                 call.row = call.row.closed(record.closing)
+                call.error_message = record.error_message
             case r.Replied():
                 self._add_reply(entry, record)
             case r.ToolDispatched(call=call_id) | r.ToolChecked(call=call_id):
@@ -150,8 +151,7 @@ class TimelineBuilder:
             case r.Interrupted():
                 self._add_event(entry, about=self._under_way(before))
             case r.Deferred():
-                if put_off := self._under_way(before):
-                    self._add_event(entry, about=put_off)
+                self._put_off(entry, self._under_way(before))
             case _:
                 self._add_event(entry)
 
@@ -160,6 +160,14 @@ class TimelineBuilder:
         if state.open_call:
             return [self.timeline.calls[state.open_call.id]]
         return [self._tools[call] for call, slot in state.batch.items() if slot.running]
+
+    def _put_off(self, entry: r.Entry, items: list[TimelineItem]) -> None:
+        """Notes that these calls, though recorded as starting, did not start."""
+        if items:
+            self._add_event(entry, about=items)
+        for item in items:
+            if isinstance(item, MessageItem):
+                item.updates.append(entry)
 
     def _lasting(self, name: str) -> str:
         """Returns an anchor that is `name` itself only the first time."""

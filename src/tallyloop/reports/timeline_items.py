@@ -28,11 +28,13 @@ class CallItem(TimelineItem):
 
     Attributes:
         row: Its ledger row, as the journal has it.
+        error_message: What its error said, if it failed. Format 1 did not record that.
         previous: The call before it that tried to get the same reply, if there was one.
         reply: Its reply, if that entered the history.
     """
 
     row: CallRow
+    error_message: str = ""
     previous: "CallItem | None" = None
     reply: "MessageItem | None" = None
 

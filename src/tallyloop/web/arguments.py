@@ -6,6 +6,7 @@ is never made on their behalf.
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from markupsafe import Markup, escape
 
 from tallyloop import InputError
-from tallyloop.frontend import decode_json, escape_invisible
+from tallyloop.frontend import decode_json, escape_invisible, excerpt
 
 _NOT_PLAIN = re.compile(r"[^ -~\n\t]")
 # A path is repeated in the row of each part. What is under a longer one is shown as JSON.
@@ -99,10 +100,11 @@ def edit_of(arguments: Mapping[str, Any], typed: str) -> dict[str, Any] | None:
     """Returns the arguments that were typed, or None if they say what `arguments` do.
 
     Raises:
-        InputError: The text is not a JSON object.
+        InputError: The text is not a JSON object, or repeats a name.
     """
     try:
         edited = decode_json(typed.encode(), dict[str, Any])
+        json.loads(typed, object_pairs_hook=_refuse_repeated_names)
     except ValueError as error:
         raise InputError(
             f'The arguments must be a JSON object, such as {{"cents": 4000}} ({error}). '
@@ -112,3 +114,10 @@ def edit_of(arguments: Mapping[str, Any], typed: str) -> dict[str, Any] | None:
     if json.dumps(edited, sort_keys=True) == json.dumps(arguments, sort_keys=True):
         return None
     return edited
+
+
+def _refuse_repeated_names(members: list[tuple[str, Any]]) -> None:
+    """A parser keeps only the last of two values, which may not be the one that was meant."""
+    for name, count in Counter(name for name, _ in members).items():
+        if count > 1:
+            raise ValueError(f'"{excerpt(name, 80)}" is given twice')

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from tallyloop import CallRow, CallStatus, ErrorKind
 from tallyloop.reports import CallItem, Step
 from tallyloop.web.blocks import Block, Reference
+from tallyloop.web.passages import Passage
 
-# The ledger keeps an error's kind and never its message, which could quote the conversation.
 _ERRORS: Mapping[str | None, str] = {
     ErrorKind.TRANSIENT: "the network or the server failed",
     ErrorKind.RATE_LIMIT: "the provider asked for fewer requests",
@@ -57,6 +57,7 @@ def call_block(item: CallItem, number: int | None, step: Step | None, status: Ca
         text=" ".join(sentences),
         at=row.started_at,
         references=(Reference("Go to that call", previous.anchor),) if previous else (),
+        body=Passage(item.anchor, "Error", item.error_message) if item.error_message else None,
         row=row,
         number=number,
         step=step,

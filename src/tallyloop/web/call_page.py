@@ -9,6 +9,7 @@ from aiohttp import web
 from tallyloop import ConfigError, InputError, SessionBusy, StateError, TallyloopError
 from tallyloop.frontend import require_name
 from tallyloop.web import deciding
+from tallyloop.web.continuation import find_owner
 from tallyloop.web.deciding import DecisionForm, StaleForm
 from tallyloop.web.filters import Filters
 from tallyloop.web.pages import Site
@@ -78,11 +79,11 @@ class CallPage:
     ) -> web.Response:
         """Shows the call as it stands now. A form for an earlier wait is never offered again."""
         filters = self._filters(request)
-        root = await self._store.root_of(filters["id"])
-        run = await read_run(self._store, root)
+        owner = await find_owner(self._store, filters["id"])
+        run = await read_run(self._store, owner.session)
         calls = run.calls if run else []
         call = next((each for each in calls if each.pending.id == filters["call"]), None)
-        decisions = await self._store.decisions(root)
+        decisions = await self._store.decisions(owner.session)
         return await asyncio.to_thread(
             render_page,
             "call",

@@ -1,14 +1,44 @@
 """Who goes on with a run that is paused or unfinished. The dashboard itself never does."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tallyloop import AgentState, Store, StoredDecision
 from tallyloop.frontend import WITHHELD_URL
-from tallyloop.records import Decided, Interrupted, Recovered, ToolSettled
+from tallyloop.records import Decided, Interrupted, Recovered, ToolDispatched, ToolSettled
 from tallyloop.runner import RUNNER_NAMESPACE, Inbox
 
 _URL_FLAGS = {"base_url": "--base-url", "fallback_base_url": "--fallback-base-url"}
+
+
+class RunOwner(NamedTuple):
+    """The session through which another's calls are decided, and its run is resumed.
+
+    Attributes:
+        session: Its id. For any session but a sub-agent's, that is the session's own.
+        has_given_up: Whether a tool call on the way up to it has ended without its sub-agent.
+    """
+
+    session: str
+    has_given_up: bool
+
+
+async def find_owner(store: Store, session: str) -> RunOwner:
+    """Goes up from a sub-agent, whose id is that of a tool call of its parent.
+
+    A session that a tool opened with `Session(parent=...)` has another id, and owns its own run.
+    """
+    has_given_up = False
+    while parent := await store.parent_of(session):
+        records = [entry.record for entry in await store.entries(parent)]
+        if not any(isinstance(each, ToolDispatched) and each.call == session for each in records):
+            break
+        if any(
+            isinstance(each, ToolSettled) and each.result.call_id == session for each in records
+        ):
+            has_given_up = True
+        session = parent
+    return RunOwner(session, has_given_up)
 
 
 @dataclass(frozen=True)
@@ -17,12 +47,13 @@ class Continuation:
 
     Attributes:
         by: "runner" or "worker" for a submitted run, which goes on by itself. "command" if the
-            session remembers how `tallyloop resume` can run it, and otherwise "program".
+            session remembers how `tallyloop resume` can run it. "tool" if a tool opened it with
+            `Session(parent=...)`, so that no command takes it. Otherwise "program".
         queue: The name of the queue, if the run or an input behind it was submitted to one.
         missing_flags: The flags that `tallyloop resume` must be given again.
     """
 
-    by: Literal["runner", "worker", "command", "program"]
+    by: Literal["runner", "worker", "command", "tool", "program"]
     queue: str = ""
     missing_flags: tuple[str, ...] = ()
 
@@ -33,7 +64,9 @@ class Continuation:
 
 
 async def read_continuation(store: Store, session: str, state: AgentState) -> Continuation:
-    """Reads how the run of a session that is no sub-agent's goes on."""
+    """Reads how the run of a session that owns it goes on."""
+    if await store.parent_of(session):
+        return Continuation("tool")
     inbox = Inbox(store, session)
     route = await inbox.route()
     queue = ""

@@ -13,6 +13,7 @@ from tallyloop import InputError, Pending, Session, Store
 from tallyloop.frontend import require_name, without_surrogates
 from tallyloop.runner import retry_while_busy
 from tallyloop.web.arguments import edit_of
+from tallyloop.web.continuation import find_owner
 from tallyloop.web.waiting import waiting_calls
 
 # This is recorded as the decider if the form gives no name.
@@ -24,7 +25,7 @@ class StaleForm(Exception):
 
 
 class DecisionForm(msgspec.Struct, frozen=True):
-    """The fields of the form in templates/calls.html.
+    """The fields of the form in templates/waiting_calls.html.
 
     Attributes:
         verdict: The button that was pressed.
@@ -64,19 +65,19 @@ async def record(store: Store, session: str, call: str, form: DecisionForm) -> N
         StateError: The decision is not of the kind that the call waits for.
         SessionBusy: Another process held the session for 20 seconds.
     """
-    root = await store.root_of(session)
-    paused = Session(None, id=root, store=store)
+    owner = (await find_owner(store, session)).session
+    paused = Session(None, id=owner, store=store)
 
     async def find_as_shown() -> Pending:
-        decisions = await store.decisions(root)
-        for waiting in waiting_calls(await store.pending(root), decisions):
+        decisions = await store.decisions(owner)
+        for waiting in waiting_calls(await store.pending(owner), decisions):
             if waiting.pending.id == call and waiting.version == form.version:
                 return waiting.pending
         raise StaleForm
 
     async def attempt() -> None:
         # Whoever holds the session may be running this very call, which is no reason to wait.
-        if all(pending.id != call for pending in await store.pending(root)):
+        if all(pending.id != call for pending in await store.pending(owner)):
             raise StaleForm
         async with paused:  # Nobody else can decide between the check and the decision.
             await _decide(paused, await find_as_shown(), form)

@@ -2,9 +2,10 @@
 
 A passage's key appears in URLs. For the message whose anchor is `m7`, its text has the key `m7`,
 its thinking `t7`, the shortened form that a model saw `s7`, the arguments of the call that it
-answers `am7`, and those that last took their place `cm7`.
+answers `am7`, and those that last took their place `cm7`. Keys of long names start with `lm7`.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from tallyloop import (
     AssistantMessage,
     Message,
+    Pending,
     Stop,
     StoredDecision,
     SystemMessage,
@@ -30,7 +32,10 @@ from tallyloop.web.passages import Passage
 from tallyloop.web.sources import hosted_uses_of, sources_of
 
 _RESULT_PREVIEW_CHARS = 260
-_NAME_CHARS = 120
+_TOOL_NAME_CHARS = 120
+_OTHER_NAME_CHARS = (
+    300  # templates/blocks.html shows this much of a document's or hosted tool's name.
+)
 _ORIGINS = {r.Forked: "Inherited", r.MessagesAdded: "Imported", r.HistoryReplaced: "Put in"}
 _WAITS = {
     Wait.APPROVAL: "waited for approval",
@@ -55,8 +60,19 @@ def message_block(item: MessageItem, decisions: Sequence[StoredDecision], status
     else:
         assert isinstance(message, UserMessage | SystemMessage)
         block = _input_block(item, message, status)
-    block = replace(block, tags=tuple(_tags(item)))
+    block = replace(block, tags=tuple(_tags(item)), folded=tuple(_long_names(block, item)))
     return _with_cut(block, item, message) if message else block
+
+
+def _long_names(block: Block, item: MessageItem) -> Iterator[Passage]:
+    """Yields each name in a block that is too long to be shown whole in its place."""
+    if item.tool_call and len(item.tool_call.name) > _TOOL_NAME_CHARS:
+        yield Passage(f"l{item.anchor}", "The tool's whole name", item.tool_call.name, exact=True)
+    names = [(f"document {n}", each.name) for n, each in enumerate(block.documents, 1)]
+    names += [(f"hosted tool {n}", each.title) for n, each in enumerate(block.hosted, 1)]
+    for number, (owner, name) in enumerate(names):
+        if len(name) > _OTHER_NAME_CHARS:
+            yield Passage(f"l{item.anchor}-{number}", f"The whole name of {owner}", name)
 
 
 def _tags(item: MessageItem) -> Iterator[str]:
@@ -116,11 +132,9 @@ def _reply_block(item: MessageItem, reply: AssistantMessage) -> Block:
 def _tool_block(
     item: MessageItem, call: ToolCall, decisions: Sequence[StoredDecision], status: str
 ) -> Block:
-    name = escape_invisible(call.name[:_NAME_CHARS])
-    folded: tuple[Passage, ...] = ()
-    if len(call.name) > _NAME_CHARS:
+    name = escape_invisible(call.name[:_TOOL_NAME_CHARS])
+    if len(call.name) > _TOOL_NAME_CHARS:
         name += "..."
-        folded = (Passage(f"l{item.anchor}", "The tool's whole name", call.name, exact=True),)
     arguments = format_arguments(call)
     block = Block(
         kind="tool",
@@ -128,7 +142,6 @@ def _tool_block(
         label=name,
         status=status,
         aside=Passage(f"a{item.anchor}", f"Arguments of {name}", arguments, exact=True),
-        folded=folded,
         remarks=tuple(_remarks(item, name, decisions)),
         call_id=call.id if item.updates else "",  # A call that ran elsewhere has no sub-agent here.
     )
@@ -148,21 +161,25 @@ def _remarks(item: MessageItem, name: str, decisions: Sequence[StoredDecision]) 
         for entry in item.updates
         if (arguments := _new_arguments(item, entry.record)) is not None
     }
-    later_decisions = iter(decisions)
-    has_started = is_cut_off = False
+    later_decisions = deque(decisions)
+    has_started = False
+    unended_starts = 0  # A start that is followed by another was cut off.
     for entry in item.updates:
         text = ""
         match entry.record:
             case r.ToolChecked() if entry.seq in changes:
                 text = "A hook changed the arguments, or they were decoded from JSON strings"
             case r.ToolDispatched():
-                text = "It was tried again" if is_cut_off else ""
-                has_started = is_cut_off = True
+                text = "It was tried again" if unended_starts else ""
+                has_started = True
+                unended_starts += 1
+            case r.Deferred():
+                unended_starts -= 1
             case r.ToolWaiting(pending=[first, *_]):
-                text = f"{'Its sub-agent' if first.session else 'It'} {_WAITS[first.wait]}"
-                is_cut_off = False
-            case r.Decided() | r.ToolSettled() if decision := next(later_decisions, None):
-                text = format_decision(decision)
+                text = _describe_wait(first)
+                unended_starts = 0
+            case r.Decided() | r.ToolSettled() if later_decisions:
+                text = format_decision(later_decisions.popleft())
             case r.ToolSettled(served=int()):
                 text = "It did not run here, and was given a recorded result"
             case r.ToolSettled(restricted=True):
@@ -176,6 +193,13 @@ def _remarks(item: MessageItem, name: str, decisions: Sequence[StoredDecision]) 
             changed = Passage(key, f"Changed arguments of {name}", arguments_text, exact=True)
         if text:
             yield Remark(text, moment(entry.at), changed)
+
+
+def _describe_wait(pending: Pending) -> str:
+    subject = "Its sub-agent" if pending.session else "It"
+    if pending.metadata is not None:
+        return f"{subject} deferred {'a' if pending.session else 'its'} result"
+    return f"{subject} {_WAITS[pending.wait]}"
 
 
 def _new_arguments(item: MessageItem, record: r.Record) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ Each of the three has pages of its own, which the parameters `page`, `calls` and
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import cache
 
 from tallyloop.reports import Cause, Explanation, MessageItem, Ranking, Share, Step
@@ -22,7 +22,7 @@ class SessionLinks:
     Args:
         filters: The page's parameters.
         explanation: The explanation of its session.
-        transcript_of: Returns the transcript of that session or of a sub-agent, by id.
+        transcripts: The transcripts of that session and of its sub-agents, by id.
 
     Attributes:
         calls_page: The page of calls that is shown. By default it goes with the transcript's.
@@ -32,12 +32,12 @@ class SessionLinks:
     """
 
     def __init__(
-        self, filters: Filters, explanation: Explanation, transcript_of: Callable[[str], Transcript]
+        self, filters: Filters, explanation: Explanation, transcripts: Mapping[str, Transcript]
     ) -> None:
         self._filters = filters
         self._explanation = explanation
-        self._transcript_of = transcript_of
-        self._own = own = transcript_of(explanation.session)
+        self._transcripts = transcripts
+        self._own = own = transcripts[explanation.session]
         self._page = filters.page
         self._address = cache(filters.link_to_session)  # Thousands of links go to a few pages.
 
@@ -66,7 +66,7 @@ class SessionLinks:
 
     def to_block(self, session: str, anchor: str) -> str:
         """Links to a block of the session or of a sub-agent."""
-        page = self._transcript_of(session).page_of(anchor)
+        page = self._transcripts[session].page_of(anchor)
         if session == self._own.session and page == self._page:
             return f"#{anchor}"
         return f"{self._address(session, page=_unless_first(page))}#{anchor}"
@@ -74,14 +74,14 @@ class SessionLinks:
     def to_step(self, step: Step) -> str:
         """Links to a call's place in its transcript. Gives "" if that has been erased."""
         session = step.row.session
-        call = self._transcript_of(session).timeline.calls.get(step.row.id)
+        call = self._transcripts[session].timeline.calls.get(step.row.id)
         return self.to_block(session, call.anchor) if call else ""
 
     def to_call_row(self, session: str, number: int) -> str:
         """Links to a call's row in its session's table, which also marks its bar in the chart."""
         page = _page_with(number, CALLS_PER_PAGE)
         if session != self._own.session:
-            is_usual = page == _usual_calls_page(self._transcript_of(session), 1)
+            is_usual = page == _usual_calls_page(self._transcripts[session], 1)
             return f"{self._address(session, calls=None if is_usual else page)}#call-{number}"
         if page == self.calls_page:
             return f"#call-{number}"
@@ -89,7 +89,7 @@ class SessionLinks:
 
     def to_first_call_with(self, share: Share) -> str:
         """Links to the row of the first call that carried a message. Gives "" for other shares."""
-        transcript = self._transcript_of(share.session)
+        transcript = self._transcripts[share.session]
         item = transcript.item(share.anchor)
         if isinstance(item, MessageItem) and item.first_call:
             number = transcript.number_of(item.first_call)

@@ -3,8 +3,7 @@
 import asyncio
 import math
 import re
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -19,9 +18,10 @@ from tallyloop.web.direction import direction_of
 from tallyloop.web.filters import Filters
 from tallyloop.web.pages import Site
 from tallyloop.web.passages import CHARACTERS_PER_PAGE, Passage
+from tallyloop.web.recent_transcripts import RecentTranscripts
 from tallyloop.web.rendering import render_page
 from tallyloop.web.session_links import SessionLinks
-from tallyloop.web.transcript import MESSAGES_PER_PAGE, Transcript, like_runs
+from tallyloop.web.transcript import Transcript, like_runs
 from tallyloop.web.waiting import read_waiting
 
 T = TypeVar("T")
@@ -36,6 +36,7 @@ class SessionPages:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._store = site.store
+        self._transcripts = RecentTranscripts(site.store)
 
     def routes(self) -> list[web.RouteDef]:
         """Returns these pages' routes."""
@@ -54,25 +55,21 @@ class SessionPages:
         if filters["message"] or filters["call"]:
             raise web.HTTPFound(await self._locate(filters))
         explanation = await reports.explain(self._store, session)
-        family = list(explanation.replays)  # the session and its sub-agents
-        headings = await reports.session_headings(self._store, family)
-
-        @cache
-        def transcript_of(member: str) -> Transcript:
-            is_interrupted = headings[member].status == "interrupted"
-            return Transcript(explanation.replays[member], is_interrupted=is_interrupted)
-
-        if filters.page > transcript_of(session).pages:
+        headings = await reports.session_headings(self._store, list(explanation.replays))
+        transcripts = {
+            member: Transcript(analysis, is_interrupted=headings[member].status == "interrupted")
+            for member, analysis in explanation.replays.items()
+        }
+        if filters.page > transcripts[session].pages:
             raise web.HTTPNotFound
         values |= {
             "explanation": explanation,
             "headings": headings,
             "tally": await reports.total(self._store, reports.Selection(session=session)),
-            "waiting": await read_waiting(self._site, request, session, map(transcript_of, family)),
-            "per_page": MESSAGES_PER_PAGE,
+            "waiting": await read_waiting(self._site, request, list(transcripts.values())),
         }
         # A transcript can be slow to render, and other requests should not wait for it.
-        return await asyncio.to_thread(_render_session, transcript_of, values)
+        return await asyncio.to_thread(_render_session, transcripts, values)
 
     async def _locate(self, filters: Filters) -> str:
         """Returns the address of the block that a link names without knowing its page.
@@ -80,7 +77,7 @@ class SessionPages:
         `message` is an index in the present history, and `call` is the id of a tool call. If there
         is no such thing any more, the address is that of the session.
         """
-        transcript = await self._read_transcript(filters["id"])
+        transcript = await self._read_transcript(filters)
         if filters["call"]:
             item = transcript.find_tool_call(filters["call"])
         else:
@@ -98,7 +95,7 @@ class SessionPages:
         """
         filters = Filters(request, self._site.tz, ("id", "key", "page", "via", "via_page"))
         start = (filters.page - 1) * CHARACTERS_PER_PAGE
-        transcript = await self._read_transcript(filters["id"])
+        transcript = await self._read_transcript(filters)
         block, passage = await asyncio.to_thread(_find_passage, transcript, filters["key"])
         if start >= len(passage.text):
             raise web.HTTPNotFound
@@ -135,7 +132,7 @@ class SessionPages:
     async def _find_file(self, request: web.Request, files_of: Callable[[Block], Sequence[T]]) -> T:
         """Returns the file that the request's key names, among those that `files_of` gives."""
         filters = Filters(request, self._site.tz, ("id", "key"))
-        transcript = await self._read_transcript(filters["id"])
+        transcript = await self._read_transcript(filters)
         anchor, _, wanted = filters["key"].rpartition(".")
         block = transcript.block(anchor)
         for number, file in enumerate(files_of(block) if block else ()):
@@ -143,22 +140,18 @@ class SessionPages:
                 return file
         raise web.HTTPNotFound
 
-    async def _read_transcript(self, session: str) -> Transcript:
-        """Reads a transcript alone. No call is charged, so its blocks have no shares."""
-        entries = await self._store.entries(session)
-        analysis = await asyncio.to_thread(reports.SessionAnalysis, session, entries, rows=())
-        return Transcript(analysis)
+    async def _read_transcript(self, filters: Filters) -> Transcript:
+        require_name("A session id", filters["id"])
+        return await self._transcripts.get(filters["id"])
 
 
-def _render_session(
-    transcript_of: Callable[[str], Transcript], values: dict[str, Any]
-) -> web.Response:
+def _render_session(transcripts: Mapping[str, Transcript], values: dict[str, Any]) -> web.Response:
     explanation = values["explanation"]
-    links = SessionLinks(values["filters"], explanation, transcript_of)
-    steps = transcript_of(explanation.session).steps
+    links = SessionLinks(values["filters"], explanation, transcripts)
+    steps = transcripts[explanation.session].steps
     return render_page(
         "session",
-        transcript_of=transcript_of,
+        transcripts=transcripts,
         links=links,
         steps=steps,
         chart=charts.per_call(steps, [links.to_step(step) for step in steps]) if steps else None,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from tallyloop import CallRow, CallStatus, ToolResult, ToolStatus
+from tallyloop import CallRow, CallStatus, ToolResult, ToolStatus, Wait
 from tallyloop import records as r
 from tallyloop.frontend import blocked_reason
 from tallyloop.reports import (
@@ -71,8 +71,8 @@ class Transcript:
         for share in analysis.shares:
             self._shares.setdefault(share.anchor, []).append(share)
         view = self.state.view
-        refused = dict.fromkeys((*view.hidden, view.refused), "refused")
-        self._unseen = refused | dict.fromkeys(view.filtered, "filtered")
+        self._filtered = set(view.filtered)
+        self._refused = {*view.hidden, view.refused} - self._filtered
 
     @property
     def source(self) -> str:
@@ -97,17 +97,18 @@ class Transcript:
 
     def page(self, number: int) -> list[Block]:
         """Returns the blocks of one page. Pages are counted from 1."""
-        return list(self._blocks(self._pages[number - 1], number == 1, number == self.pages))
+        items = self._pages[number - 1]
+        return list(self._blocks(items, is_first=number == 1, is_last=number == self.pages))
 
     def start(self, messages: int) -> tuple[list[Block], int]:
         """Returns the blocks of so many messages at its start, and how many items that leaves."""
         items = _paginate(self._pages[0], messages)[0]
         left = len(self.timeline.items) - len(items)
-        return list(self._blocks(items, True, left == 0)), left
+        return list(self._blocks(items, is_first=True, is_last=left == 0)), left
 
     def blocks(self) -> Iterator[Block]:
         """Yields the blocks of every page."""
-        return self._blocks(self.timeline.items, True, True)
+        return self._blocks(self.timeline.items, is_first=True, is_last=True)
 
     def block(self, anchor: str) -> Block | None:
         """Returns the block of the timeline's item that has this anchor, if one has."""
@@ -154,7 +155,7 @@ class Transcript:
                 yield ResultLocation(self.session, item.index, call.name)
 
     def _blocks(
-        self, items: Iterable[TimelineItem], is_first: bool, is_last: bool
+        self, items: Iterable[TimelineItem], *, is_first: bool, is_last: bool
     ) -> Iterator[Block]:
         if is_first and self.timeline.opening:
             opening = opening_block(self.timeline.opening)
@@ -177,16 +178,27 @@ class Transcript:
         if isinstance(item, EventItem):
             return event_block(item)
         assert isinstance(item, MessageItem)
+        return self._message_block(item)
+
+    def _message_block(self, item: MessageItem) -> Block:
+        is_present = item.removed_by is None  # Otherwise its index may be another message's.
         if item.tool_call is None:
-            status = "" if item.removed_by else self._unseen.get(item.index, "")
-            return message_block(item, (), status)
-        status = "" if item.message else self._status_of_open_call(item.tool_call.id)
-        return message_block(item, self._decisions.get(item.tool_call.id, ()), status)
+            is_refused = is_present and item.index in self._refused
+            block = message_block(item, (), "refused" if is_refused else "")
+        else:
+            status = "" if item.message else self._status_of_open_call(item.tool_call.id)
+            block = message_block(item, self._decisions.get(item.tool_call.id, ()), status)
+        if is_present and item.index in self._filtered:
+            return replace(block, tags=(*block.tags, "Filtered"))
+        return block
 
     def _status_of_open_call(self, call_id: str) -> str:
         slot = self.state.batch[call_id]
         if slot.pending:
-            return slot.pending[0].wait if slot.pending[0].id == call_id else "sub-agent"
+            pending = slot.pending[0]
+            if pending.id != call_id:
+                return "sub-agent"
+            return pending.wait if pending.metadata is None else Wait.RESULT
         if slot.running and not self._is_interrupted:
             return "started"
         if slot.running or (slot.interruptions and not slot.decisions):

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -13,7 +13,7 @@ from tallyloop.frontend import encode_json
 from tallyloop.web.access import ALLOWS_DECISIONS
 from tallyloop.web.arguments import Argument, editable_text, rows_of
 from tallyloop.web.commands import Commands
-from tallyloop.web.continuation import Continuation, is_last_event, read_continuation
+from tallyloop.web.continuation import Continuation, find_owner, is_last_event, read_continuation
 from tallyloop.web.pages import Site
 from tallyloop.web.transcript import ResultLocation, Transcript
 
@@ -97,21 +97,24 @@ class UnfinishedRun:
 
 
 async def read_run(store: Store, session: str) -> UnfinishedRun | None:
-    """Reads the run that a session is part of, or returns None if that needs nobody."""
-    root = await store.root_of(session)
-    status = (await reports.session_headings(store, [root]))[root].status
-    if status != "interrupted" and not await store.pending(root):
+    """Reads the run of a session that owns it, or returns None if that needs nobody."""
+    status = (await reports.session_headings(store, [session]))[session].status
+    if status != "interrupted" and not await store.pending(session):
         return None
-    decisions = await store.decisions(root)
-    state = await store.state(root)
-    is_held = await store.read(lambda db: store.is_held(db, root))
+    decisions = await store.decisions(session)
+    state = await store.state(session)
+    is_held = await store.read(lambda db: store.is_held(db, session))
     is_paused = state.phase == "paused"
     decided = None
-    if decisions and not (is_held or is_paused) and await is_last_event(store, root, decisions[-1]):
+    if (
+        decisions
+        and not (is_held or is_paused)
+        and await is_last_event(store, session, decisions[-1])
+    ):
         decided = decisions[-1]
     calls = waiting_calls(state.pending, decisions)
-    continuation = await read_continuation(store, root, state)
-    return UnfinishedRun(root, calls, continuation, is_held, is_paused, decided)
+    continuation = await read_continuation(store, session, state)
+    return UnfinishedRun(session, calls, continuation, is_held, is_paused, decided)
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,9 @@ class Waiting:
         session: The id of the page's session.
         controls: The ways to decide.
         unknown: The results, in it or its sub-agents, of calls whose outcome nobody saw.
+        paused_children: The sessions that its tools opened with `Session(parent=...)` and that wait
+            for a decision, which is made on their own pages.
+        is_given_up: Whether it is an unfinished sub-agent that its parent no longer waits for.
         run: The run that it is part of, if that needs somebody.
         calls: Those of the run's waiting calls that are in this session or under it.
     """
@@ -149,23 +155,41 @@ class Waiting:
     session: str
     controls: Controls
     unknown: list[ResultLocation]
+    paused_children: list[str]
+    is_given_up: bool = False
     run: UnfinishedRun | None = None
     calls: list[WaitingCall] = field(default_factory=list)
 
 
-async def read_waiting(
-    site: Site, request: web.Request, session: str, family: Iterable[Transcript]
-) -> Waiting:
+async def read_waiting(site: Site, request: web.Request, family: Sequence[Transcript]) -> Waiting:
     """Reads what a session waits for. `family` is its transcript, and then its sub-agents'."""
-    transcripts = list(family)
-    unknown = [outcome for member in transcripts for outcome in member.unknown_outcomes()]
-    controls = Controls.of(site.store, request)
-    state = transcripts[0].state
-    run = await read_run(site.store, session)
-    if run is None or (run.session != session and state.idle):
-        return Waiting(session, controls, unknown)
+    session, state = family[0].session, family[0].state
+    unknown = [outcome for member in family for outcome in member.unknown_outcomes()]
+    waiting = Waiting(session, Controls.of(site.store, request), unknown, _paused_children(family))
+    if state.idle:
+        return waiting
+    owner = await find_owner(site.store, session)
+    if owner.has_given_up:
+        return replace(waiting, is_given_up=True)
+    run = await read_run(site.store, owner.session)
+    if run is None:
+        return waiting
     calls = run.calls
     if run.session != session:
         own_ids = {pending.id for pending in state.pending}
         calls = [call for call in calls if call.pending.id in own_ids]
-    return Waiting(session, controls, unknown, run, calls)
+    return replace(waiting, run=run, calls=calls)
+
+
+def _paused_children(family: Sequence[Transcript]) -> list[str]:
+    """Leaves out sub-agents, whose ids are those of tool calls."""
+    paused = [child.session for child in family[1:] if child.state.pending]
+    if not paused:
+        return []
+    call_ids = {
+        item.tool_call.id
+        for member in family
+        for item in member.timeline.items
+        if isinstance(item, reports.MessageItem) and item.tool_call
+    }
+    return [session for session in paused if session not in call_ids]
