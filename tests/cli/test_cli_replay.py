@@ -54,6 +54,22 @@ def test_an_exported_file_replays_with_no_store_and_no_key(tmp_path, db, monkeyp
     assert not Path("default.db").exists()
 
 
+@pytest.mark.parametrize("spec", ["azure:mine", "vertex:gemini-2.5-pro", "bedrock:nova", "chat:x"])
+def test_a_replay_needs_no_address_region_or_project(tmp_path, spec):
+    Session(ScriptedModel(["Hi."]), id="s").ask_sync("Hi.")
+    (tmp_path / "agent.py").write_text(f"model = {spec!r}")
+    assert "unchanged" in command("replay", "s", "--agent", tmp_path / "agent.py").out
+
+
+def test_a_replay_can_start_at_the_turn_that_its_report_names(tmp_path):
+    for system in ("Old.", "New."):
+        Session(ScriptedModel(["Hi."]), id="s", system=system).ask_sync("Hi.")
+    (tmp_path / "agent.py").write_text("system = 'New.'")
+    replay = ["replay", "s", "--agent", tmp_path / "agent.py"]
+    assert "--from-turn 2" in command(*replay, code=5).out
+    assert "unchanged" in command(*replay, "--from-turn", 2).out
+
+
 def test_a_store_of_format_1_is_replayed_and_exported_without_being_migrated(tmp_path):
     with closing(sqlite3.connect(db := tmp_path / "old.db")) as old:
         old.executescript((Path(__file__).parents[1] / "formats" / "1.sql").read_text("utf-8"))

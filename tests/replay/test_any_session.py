@@ -33,6 +33,7 @@ from tallyloop import (
     TallyloopError,
     ToolSpec,
     UnknownSession,
+    Usage,
     UserMessage,
     forget,
     open_model,
@@ -64,7 +65,7 @@ async def replayed(session, **changes):
 
 async def unchanged(session, **changes):
     report = await replayed(session, **changes)
-    assert report.same, report
+    assert report.same, str(report)
     return report
 
 
@@ -94,11 +95,11 @@ async def test_p1_no_key_server_or_process_is_needed_whatever_the_model(serve, o
         await session.ask("Go.")
     offline()
     assert skipped(await unchanged(session, model="openai:gpt-5")) == ["The context window"]
-    assert "has no such model" in await unchanged(session, model=None)
+    assert "has no such model" in str(await unchanged(session, model=None))
     others = ["anthropic:claude-sonnet-5", "ollama:qwen3", "chat:mine", "azure:mine"]
     others += ["local", "bedrock:amazon.nova-pro-v1:0", "vertex:gemini-2.5-pro"]
     for other in others:
-        assert f"the configuration has {other}" in await unchanged(session, model=other)
+        assert f"the configuration has {other}" in str(await unchanged(session, model=other))
     with pytest.raises(ConfigError, match="Unknown provider"):
         await replayed(session, model="nowhere:model")
 
@@ -135,8 +136,8 @@ async def test_p1_an_mcp_server_is_not_started(tmp_path, offline, searches):
     offline()
     report = await unchanged(session, tools=[server(), read])
     assert skipped(report) == ["The tools of an MCP server or other unopened executor"]
-    assert "Tools removed: read" in await replayed(session, tools=[server()])
-    assert "Tools removed:" in await replayed(session, tools=[read])
+    assert "Tools removed: read" in str(await replayed(session, tools=[server()]))
+    assert "Tools removed:" in str(await replayed(session, tools=[read]))
 
 
 async def test_p4_every_beginning_of_a_troubled_session_replays_unchanged():
@@ -188,7 +189,7 @@ async def test_p4_every_beginning_of_a_troubled_session_replays_unchanged():
     for end in set(ends):
         beginning = type(whole)("s", {"s": whole.journals["s"][:end]})
         report = await replay_recording(beginning, session.config)
-        assert report.same, report
+        assert report.same, str(report)
     fork = await session.fork("fork")
     fork.agent.set_model(ScriptedModel(["Forked."]))
     await fork.ask("Six.")
@@ -199,8 +200,33 @@ async def test_p4_a_stop_at_a_budget_is_followed_until_the_budget_is_raised():
     session = new_session(*[call("read", page=n) for n in range(9)], limits=Limits(max_tokens=3000))
     assert (await session.ask("Go.")).limit
     await unchanged(session)
-    assert "raised or lifted" in await replayed(session, limits=Limits(max_tokens=9000))
-    assert "raised or lifted" in await replayed(session, limits=None)
+    assert "raised or lifted" in str(await replayed(session, limits=Limits(max_tokens=9000)))
+    assert "raised or lifted" in str(await replayed(session, limits=None))
+
+
+async def test_the_lowest_budget_that_replays_is_the_lowest_that_a_real_run_gets_by_on():
+    async def run(max_tokens):
+        session = new_session(call("read"), "Done.", limits=Limits(max_tokens=max_tokens))
+        return session, await session.ask("Go.")
+
+    session, _ = await run(None)
+    passes, fails = 5000, 1
+    while passes - fails > 1:
+        middle = (passes + fails) // 2
+        if (await replayed(session, limits=Limits(max_tokens=middle))).same:
+            passes = middle
+        else:
+            fails = middle
+    assert (await run(passes))[1].stop is Stop.END_TURN
+    assert (await run(fails))[1].stop is Stop.LIMIT
+
+
+async def test_a_budget_that_leaves_no_room_for_the_recorded_reply_is_found():
+    session = new_session(Reply("Long.", usage=Usage(10, 900)))
+    await session.ask("Go.")
+    difference = (await replayed(session, limits=Limits(max_tokens=800))).difference
+    assert (difference.kind, difference.step) == ("limit", 1)
+    assert "900 tokens" in difference.summary
 
 
 async def test_fewer_retries_of_an_answer_are_found_and_a_refused_request_is_said():
@@ -269,13 +295,15 @@ async def test_cleared_results_and_found_tools_replay_and_either_option_is_found
     session = new_session(*script, "Done.", tools=tools, context_policy=both)
     await session.ask("Go.")
     assert (await unchanged(session)).unchecked == ()
-    assert "(cleared)" in await replayed(session, context_policy=ContextPolicy(tool_search=True))
-    assert "removed: search_tools" in await replayed(session, context_policy=None)
+    assert "(cleared)" in str(
+        await replayed(session, context_policy=ContextPolicy(tool_search=True))
+    )
+    assert "removed: search_tools" in str(await replayed(session, context_policy=None))
 
     plain = new_session(*script[1:], "Done.", tools=tools)
     await plain.ask("Go.")
-    assert "added: search_tools" in await replayed(plain, context_policy=both)
-    assert "(cleared)" in await replayed(plain, context_policy=ContextPolicy(keep_results=1))
+    assert "added: search_tools" in str(await replayed(plain, context_policy=both))
+    assert "(cleared)" in str(await replayed(plain, context_policy=ContextPolicy(keep_results=1)))
 
 
 async def test_a_session_whose_configuration_changed_midway_says_where():
@@ -284,11 +312,11 @@ async def test_a_session_whose_configuration_changed_midway_says_where():
     session.agent.configure(system="New.")
     await session.ask("2")
     await session.ask("3")
-    assert "(from_turn=2)" in await replayed(session)
+    assert "from_turn=2" in str(await replayed(session))
     rest = await replay(session.store, "s", session.config, from_turn=2)
     assert rest.same and rest.steps == 2
     earlier = await replayed(session, system="Old.")
-    assert earlier.difference.turn == 2 and "own configuration changed here" in earlier
+    assert earlier.difference.turn == 2 and "own configuration changed here" in str(earlier)
     with pytest.raises(ConfigError, match="ends at turn 3"):
         await replay(session.store, "s", session.config, from_turn=4)
 
@@ -324,7 +352,7 @@ async def test_p5_sessions_of_format_1_replay_unchanged_and_the_report_says_what
             report = await replay(path, id, config)
             assert report.same and report.stored_format == 1, report
             assert skipped(report) == ["What format 1 did not record"]
-        assert "+New." in await replay(path, "finished", config.replace(system="New."))
+        assert "+New." in str(await replay(path, "finished", config.replace(system="New.")))
         await upgrade(path)
     assert effects.read_text() == before
 

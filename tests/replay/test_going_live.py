@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import sys
 
 import pytest
-from support import until
+from support import ROOT, until
 
 from tallyloop import (
     AgentConfig,
@@ -13,6 +14,7 @@ from tallyloop import (
     ErrorKind,
     Hooks,
     Limits,
+    MCPServer,
     ModelError,
     Price,
     Session,
@@ -251,6 +253,38 @@ async def test_a_hosted_tool_is_offered_only_if_it_is_allowed(shop, db, allow):
     recording, model = await shop.record(db, ["Hi."], config=config), ScriptedModel(["Hi."])
     await go_live(recording, config, store=db, step=1, model=model, allow=allow)
     assert [each.name for each in model.requests[0].hosted_tools] == allow
+
+
+async def test_g1_nor_is_a_hosted_tool_offered_to_a_session_inside_a_tool_call(shop, db):
+    inner = ScriptedModel(["Tried."])
+
+    async def nested(context: ToolContext) -> str:
+        return (await Session(inner, tools=[WebSearch()], parent=context).ask("Search.")).text
+
+    recording = await shop.record(db, ["Hi."])
+    config = AgentConfig(ScriptedModel([call("nested"), "Done."]), tools=[nested])
+    await go_live(recording, config, store=db, step=1, allow=["nested"])
+    assert inner.requests[0].hosted_tools == ()
+
+
+@pytest.mark.full
+async def test_a_real_mcp_servers_tools_are_served_run_or_refused(db, tmp_path):
+    def config():
+        arguments = [str(ROOT / "tests" / "mcp_sdk_server.py"), "stdio"]
+        environment = {"EFFECTS": str(tmp_path / "effects")}
+        return AgentConfig(tools=[MCPServer(sys.executable, arguments, env=environment)])
+
+    script = [call("grow"), call("add", a=1, b=2), "Done."]
+    await Session(config(), model=ScriptedModel(script), id="s", store=db).ask("Go.")
+    recording = await read_recording(db, "s")
+    assert (await replay_recording(recording, config())).same
+
+    calls = [call("add", a=1, b=2), call("add", a=2, b=3), call("die")]
+    model = ScriptedModel([*calls, "Done."])
+    report = await go_live(recording, config(), store=db, step=2, model=model, allow=["add"])
+    assert [names(each) for each in (report.served, report.ran)] == [["add"], ["add"]]
+    assert results_sent(model)[1:3] == ["3", "5"]
+    assert names(report.refused) == ["die"] and not (tmp_path / "effects").exists()
 
 
 async def test_a_typed_answer_is_served_by_a_final_tool_or_repaired_by_the_model(db):

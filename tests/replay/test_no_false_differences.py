@@ -1,5 +1,6 @@
 """What a replay cannot work out again is listed as unchecked, and is never a difference."""
 
+import itertools
 import uuid
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 from tallyloop import (
     AgentConfig,
     Blocked,
+    ContextPolicy,
     Hooks,
     Session,
     ToolContext,
@@ -37,7 +39,7 @@ async def recorded(config, *script, deps=None, **options):
 
 
 def unchecked(report):
-    assert report.same, report
+    assert report.same, str(report)
     return [each.what for each in report.unchecked if each.what not in MODEL]
 
 
@@ -80,7 +82,7 @@ async def test_p3_a_hook_that_is_not_idempotent_is_not_applied_twice():
 
     removed = await replay(store, "s", config.replace(hooks=[Watches()]))
     assert (removed.difference.kind, removed.difference.step) == ("hook", 1)
-    assert "Prefixes.on_input changed this input, and has been removed" in removed
+    assert "Prefixes.on_input changed this input, and has been removed" in str(removed)
 
     added = await replay(store, "s", config.replace(hooks=[Prefixes(), Shouts()]))
     assert "-Tool: card 4111\n+TOOL: CARD 4111" in added.difference.diff
@@ -92,7 +94,7 @@ async def test_p3_each_kind_of_hook_is_missed_once_it_is_removed(kind):
     config = AgentConfig(tools=[broken], hooks=only)
     store = await recorded(config, call("broken"), "Done.")
     assert (await replay(store, "s", config)).same
-    assert f"Prefixes.{kind} changed" in await replay(store, "s", config.replace(hooks=()))
+    assert f"Prefixes.{kind} changed" in str(await replay(store, "s", config.replace(hooks=())))
 
 
 async def test_later_hooks_are_not_shown_what_stands_for_a_withheld_result():
@@ -162,7 +164,7 @@ async def test_p3_what_needs_deps_is_unchecked_without_them_and_checked_with_the
         assert report.difference.kind == kind
     # What needs no deps is still checked beside what does.
     more = await replay(store, "s", config.replace(tools=[guarded, broken]))
-    assert "Tools added: broken" in more
+    assert "Tools added: broken" in str(more)
 
 
 async def test_p3_times_and_fresh_ids_are_no_difference_and_hide_none():
@@ -222,7 +224,7 @@ async def test_a_type_that_was_passed_to_ask_is_checked_once_it_is_given(mode, s
 
     assert (await replay(store, "s", config, output=Stricter)).difference.kind == "answer"
     other_mode = config.replace(output_mode="prompt" if mode == "auto" else "auto")
-    assert "output_mode" in await replay(store, "s", other_mode, output=Order)
+    assert "output_mode" in str(await replay(store, "s", other_mode, output=Order))
 
 
 async def test_a_subagent_of_ones_own_tool_is_followed_once_the_tool_declares_it():
@@ -235,4 +237,82 @@ async def test_a_subagent_of_ones_own_tool_is_followed_once_the_tool_declares_it
     report = await replay(store, "s", AgentConfig(tools=[delegate]))
     assert unchecked(report) == ["The sub-agent of delegate"]
     changed = tool(subagent=helper.replace(system="You hinder."))(delegate)
-    assert "+You hinder." in await replay(store, "s", AgentConfig(tools=[changed]))
+    assert "+You hinder." in str(await replay(store, "s", AgentConfig(tools=[changed])))
+
+
+def test_a_fixed_day_or_hour_that_happens_to_be_that_of_the_run_is_no_difference(monkeypatch):
+    monday = datetime(2024, 3, 4, 9, 0, tzinfo=UTC)
+    friday = datetime(2025, 8, 22, 17, 0, tzinfo=UTC)
+    monkeypatch.setattr(variation, "now_ms", lambda: int(friday.timestamp() * 1000))
+    form = "Today is {:%A}. We open Monday to Friday, 09:00 to 17:00."
+    old, new = form.format(monday), form.format(friday)
+    assert variation.explains(old, int(monday.timestamp() * 1000), new, new)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("kind", "curt"), ("12345678", "87654321"), ("Visit", "Call")]
+)
+async def test_lines_that_vary_hide_no_change_between_or_in_them(old, new):
+    counter = itertools.count()
+    form = "Visit {count}.\nBe kind. Pay to 12345678.\nRequest {id}, {count}."
+
+    def config(form):
+        return AgentConfig(system=lambda _: form.format(count=next(counter), id=uuid.uuid4()))
+
+    store = await recorded(config(form), "Done.")
+    assert unchecked(await replay(store, "s", config(form))) == ["The system prompt"]
+    changed = await replay(store, "s", config(form.replace(old, new)))
+    assert changed.difference.kind == "system"
+
+
+def filter_with_deps(messages, context):
+    return messages[-context.deps.keep :]
+
+
+async def notice_with_clock(trace, history):
+    return f"It is {datetime.now(UTC).isoformat()}."
+
+
+@pytest.mark.parametrize(
+    "function",
+    [{"history_filter": filter_with_deps}, {"before_generation_notice": notice_with_clock}],
+)
+async def test_an_unchecked_filter_or_notice_hides_no_other_change_to_the_request(function):
+    def read() -> str:
+        return "The old red boat left at dawn. " * 200
+
+    config = AgentConfig(system="Be kind.", tools=[read], **function)
+    store = await recorded(config, call("read"), "Done.", deps=SimpleNamespace(keep=9))
+    assert unchecked(await replay(store, "s", config)) == ["A notice, filter or final answer"]
+    for change, kind, step in [
+        ({"system": "Be curt."}, "system", 1),
+        ({"context_policy": ContextPolicy(tool_result_max_tokens=200)}, "cut", 2),
+    ]:
+        report = await replay(store, "s", config.replace(**change))
+        assert (report.difference.kind, report.difference.step) == (kind, step)
+
+
+async def test_an_unchecked_before_tool_hides_no_change_of_approval():
+    class Scopes(Hooks):
+        def before_tool(self, call, context):
+            if call.name == "broken" and context.deps.name:
+                raise Blocked("Not for you.")
+            return {"order": context.deps.name}
+
+    config = AgentConfig(tools=[look, broken], hooks=Scopes())
+    script = [call("broken"), call("look"), "Done."]
+    store = await recorded(config, *script, deps=SimpleNamespace(name="Ann"))
+    assert len(unchecked(await replay(store, "s", config))) == 2
+    careful = config.replace(tools=[tool(approval=True)(each) for each in (look, broken)])
+    difference = (await replay(store, "s", careful)).difference
+    assert (difference.kind, difference.step) == ("approval", 2)
+
+
+async def test_an_unchecked_enabled_function_hides_no_change_to_its_tools_description():
+    def config(description):
+        guard = tool(description=description, enabled=lambda context: context.deps.is_known)
+        return AgentConfig(tools=[guard(look)])
+
+    store = await recorded(config("Old."), "Done.", deps=SimpleNamespace(is_known=True))
+    assert (await replay(store, "s", config("Old."))).same
+    assert "Descriptions changed: look" in str(await replay(store, "s", config("New.")))

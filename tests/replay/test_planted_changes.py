@@ -270,7 +270,7 @@ async def test_p2_a_change_inside_a_subagent_is_found_in_its_session(recording, 
     [child] = set(recording.journals) - {"ticket"}
     found = report.difference
     assert (found.kind, found.session, found.step, found.agent) == (kind, child, step, "research")
-    assert f"in its sub-agent {child}" in report
+    assert f"in its sub-agent {child}" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -306,4 +306,4 @@ async def test_a_difference_names_the_first_entry_that_would_not_be_written(
 )
 async def test_a_change_that_this_conversation_never_meets_is_no_difference(recording, change):
     report = await replay_recording(recording, application(effects=[], **change))
-    assert report.same, report
+    assert report.same, str(report)

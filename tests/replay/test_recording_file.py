@@ -28,7 +28,7 @@ LINES = DATA.splitlines(keepends=True)
 
 def test_a_file_of_the_first_version_replays_in_a_plain_test():
     report = replay_file_sync(SAMPLE, config)
-    assert report.same, report
+    assert report.same, str(report)
     assert report.steps == 6
     changed = replay_file_sync(SAMPLE, config.replace(system="You run a shop."))
     assert "+You run a shop." in str(changed)

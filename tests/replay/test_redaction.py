@@ -182,7 +182,7 @@ async def test_a_session_full_of_secrets_loses_them_all_and_replays_unchanged(db
     safe = load_recording(tmp_path / "a.jsonl")
     assert (parts_left(safe), safe.session) == ([], "chat [redacted]")
     report = await replay_recording(safe, config)
-    assert report.same, report
+    assert report.same, str(report)
     assert report.steps == 4
     assert {(each.what, each.step) for each in report.unchecked if "redact" in each.why} == {
         ("Some words of the system prompt, examples or tools", 1),
@@ -253,9 +253,52 @@ async def test_a_hook_that_reads_redacted_context_is_listed_as_unchecked(db, sou
     config = AgentConfig(tools=[dump], hooks=[Known()])
     recording = await recorded(db, config, [call("dump"), "Ok."], SECRET, labels={"key": SECRET})
     report = await replay_recording(redact_recording(recording, KEYS), config)
-    assert report.same, report
+    assert report.same, str(report)
     [unchecked] = [each for each in report.unchecked if "redact" in each.why]
     assert (unchecked.what, source in unchecked.why) == ("What a hook decides", True)
+
+
+@pytest.mark.parametrize("source", ["labels", "history"])
+async def test_so_is_a_system_or_enabled_function_that_looks_something_up_by_it(db, source):
+    def is_known(context):
+        return SECRET in str(list(context.history) if source == "history" else context.labels)
+
+    config = AgentConfig(
+        system=lambda context: "Be generous." if is_known(context) else "Be wary.",
+        tools=[tool(enabled=is_known)(dump)],
+    )
+    recording = await recorded(db, config, [call("dump"), "Ok."], SECRET, labels={"key": SECRET})
+    report = await replay_recording(redact_recording(recording, KEYS), config)
+    assert report.same, str(report)
+    unchecked = {each.what for each in report.unchecked if source in each.why}
+    assert unchecked >= {"The system prompt", "Whether and how dump is offered"}
+
+
+async def test_a_prompt_that_only_quotes_a_redacted_label_is_still_compared(db):
+    def config(verb):
+        return AgentConfig(system=lambda context: f"You {verb} {context.labels['key']}.")
+
+    recording = await recorded(db, config("help"), ["Ok."], labels={"key": SECRET})
+    safe = redact_recording(recording, KEYS)
+    assert (await replay_recording(safe, config("help"))).same
+    assert (await replay_recording(safe, config("hinder"))).difference.kind == "system"
+
+
+async def test_a_prompt_may_have_both_a_secret_and_the_time(db):
+    def config(tone):
+        return AgentConfig(system=lambda _: f"Be {tone}. Use {CARD}. It is {datetime.now(UTC)}.")
+
+    safe = redact_recording(await recorded(db, config("kind"), ["Ok."]), redact_patterns(CARD))
+    report = await replay_recording(safe, config("kind"))
+    assert report.same, str(report)
+    assert (await replay_recording(safe, config("curt"))).difference.kind == "system"
+
+
+async def test_a_second_redaction_keeps_no_hash_of_what_the_first_left(db):
+    recording = await recorded(db, AgentConfig(system=f"{SECRET} and {CARD}"), ["Ok."])
+    once = redact_recording(recording, KEYS)
+    [hash_with_card] = once.gaps
+    assert hash_with_card not in dump_recording(redact_recording(once, redact_patterns(CARD)))
 
 
 async def test_redacted_schemas_and_examples_replay_even_if_redacted_twice(db):
@@ -269,7 +312,7 @@ async def test_redacted_schemas_and_examples_replay_even_if_redacted_twice(db):
     once = redact_recording(recording, KEYS)
     for safe in (once, redact_recording(once, redact_patterns(CARD), files=False)):
         report = await replay_recording(safe, config)
-        assert report.same, report
+        assert report.same, str(report)
 
 
 @pytest.mark.parametrize("secret", [SECRET, CARD])
@@ -286,7 +329,7 @@ async def test_a_secret_that_a_cut_or_a_page_has_split_leaves_no_part(db, secret
     safe = redact_recording(recording, redact)
     assert parts_left(safe, secret) == []
     report = await replay_recording(safe, config)
-    assert report.same, report
+    assert report.same, str(report)
 
 
 async def test_nor_does_one_that_an_excerpt_in_a_note_has_split(db):
@@ -302,7 +345,7 @@ async def test_nor_does_one_that_an_excerpt_in_a_note_has_split(db):
     safe = redact_recording(recording, KEYS)
     assert parts_left(safe) == []
     report = await replay_recording(safe, config)
-    assert report.same, report
+    assert report.same, str(report)
 
 
 async def test_nor_one_that_the_output_cap_or_a_citation_has_split(db):

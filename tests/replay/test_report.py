@@ -1,7 +1,6 @@
 """A report reads well as text, as JSON and in a failed test, whatever text it has."""
 
 import json
-import pickle
 
 import pytest
 
@@ -30,23 +29,25 @@ def test_a_report_gives_the_place_a_diff_and_what_was_not_checked():
     ]
     plain = json.loads(json.dumps(report.as_dict()))
     assert (plain["same"], plain["difference"]["kind"], plain["steps"]) == (False, "system", 4)
-    assert not report and pickle.loads(pickle.dumps(report)).difference == report.difference
+    assert not report
+    assert repr(report) == "<replay of 's': system at step 5. It changed.>"
 
 
 def test_a_failed_assertion_shows_the_whole_report():
     report = report_of("Old. " * 39, "New. " * 39)
     with pytest.raises(AssertionError) as failure:
-        assert report.same, report
-    assert all(line in str(failure.value) for line in report.splitlines())
+        assert report.same, str(report)
+    assert all(line in str(failure.value) for line in str(report).splitlines())
 
 
 def test_a_long_difference_is_cut_short_around_the_change():
     one_line = report_of("a" * 10**6 + "old" + "z" * 10**6, "a" * 10**6 + "new" + "z" * 10**6)
-    assert "aold" in one_line and "anew" in one_line and len(one_line) < 1000
+    assert "aold" in str(one_line) and "anew" in str(one_line) and len(str(one_line)) < 1000
     old, new = ("\n".join(f"{word} {n}" for n in range(10**5)) for word in ("old", "new"))
-    assert "(more differences follow)" in report_of(old, new) and len(report_of(old, new)) < 3000
+    many_lines = str(report_of(old, new))
+    assert "(more differences follow)" in many_lines and len(many_lines) < 3000
 
 
 def test_control_characters_are_spelled_out():
     report = report_of("plain", "\x1b[2J\u202e\ud800")
-    assert r"+\x1b[2J\u202e\ud800" in report and "\x1b" not in report
+    assert r"+\x1b[2J\u202e\ud800" in str(report) and "\x1b" not in str(report)

@@ -1,7 +1,6 @@
 """Model specs, for a front end that stores one and uses it again later."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 
 def provider_of(spec: str) -> str:
@@ -15,9 +14,8 @@ def provider_of(spec: str) -> str:
     return split_spec(spec)[0]
 
 
-@contextmanager
-def keys_optional() -> Iterator[None]:
-    """Within the block, a model can be opened without its provider's API key.
+def keys_optional() -> AbstractContextManager[None]:
+    """Within the block, a model can be opened without its API key, address, region or project.
 
     This is for loading a configuration whose models will not be called, as for a replay.
 
@@ -25,13 +23,9 @@ def keys_optional() -> Iterator[None]:
         with keys_optional():
             config = load_agent("agent.py")
     """
-    from tallyloop.models.spec import KEYS_OPTIONAL  # It imports aiohttp, which is slow.
+    from tallyloop.models import spec  # It imports aiohttp, which is slow.
 
-    earlier = KEYS_OPTIONAL.set(True)
-    try:
-        yield
-    finally:
-        KEYS_OPTIONAL.reset(earlier)
+    return spec.keys_optional()
 
 
 def absolute_spec(spec: str) -> str:

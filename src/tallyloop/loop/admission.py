@@ -121,9 +121,15 @@ class Admission:
         finally:
             self._release_in_runs(request.id)
 
+    def objection_to_reply(self, estimated_input_tokens: int, output_tokens: int) -> str | None:
+        """Say which limit leaves no room for a reply of this length, if any does."""
+        input_tokens = _with_margin(estimated_input_tokens)
+        lowest_cap = self._possible_output_caps(input_tokens)[0]
+        return self._objection(input_tokens, max(output_tokens, lowest_cap))
+
     async def _wait_for_room(self, request: Request, sleep: Sleep) -> int:
         """Set room aside for the request, and return the output cap that this allows."""
-        input_tokens = math.ceil(request.estimated_input_tokens * INPUT_MARGIN)
+        input_tokens = _with_margin(request.estimated_input_tokens)
         delays = _delays()
         while True:
             output_cap = await self._try_to_reserve(request.id, input_tokens)
@@ -267,6 +273,10 @@ class Admission:
             for cap in bound.limits.caps:
                 allowances.append(Allowance.of(cap, labels[cap.label], now_ms()))
         return allowances
+
+
+def _with_margin(estimated_input_tokens: int) -> int:
+    return math.ceil(estimated_input_tokens * INPUT_MARGIN)
 
 
 def _name_of(cap: Allowance) -> str:

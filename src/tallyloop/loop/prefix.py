@@ -21,6 +21,9 @@ async def current_prefix(runtime: Runtime, cancel: CancelToken) -> PromptPrefix:
     """
     components, system = runtime.components, runtime.config.system
     state = runtime.journal.state
+    if state.restriction is None and (inherited := runtime.restriction()):
+        # A session that runs inside a restricted one's tool call has no restriction on record.
+        state = replace(state, restriction=inherited)
     specs = components.tools_to_offer(state)
     if not callable(system) and not any(spec.conditional for spec in specs):
         return components.prefix(system or "", specs, state)

@@ -1,7 +1,8 @@
 """`open_model`, which turns a `provider:name` spec and its options into a model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -19,8 +20,19 @@ from tallyloop.models.providers import LOCAL, PROVIDERS, Provider, provider_for
 from tallyloop.models.target import Target
 from tallyloop.models.wires import WIRES
 
-# While this is true, a model opens without its provider's key. See `frontend.keys_optional`.
-KEYS_OPTIONAL = ContextVar("tallyloop_keys_optional", default=False)
+_keys_are_optional = ContextVar("tallyloop_keys_optional", default=False)
+# This stands in for an address that is missing. The domain is reserved, so no server has it.
+_NOWHERE = "https://no-address.invalid/v1"
+
+
+@contextmanager
+def keys_optional() -> Iterator[None]:
+    """Within the block, `open_model` needs no key, address, region or project."""
+    earlier = _keys_are_optional.set(True)
+    try:
+        yield
+    finally:
+        _keys_are_optional.reset(earlier)
 
 
 def open_model(
@@ -112,21 +124,26 @@ def open_model(
     wire = WIRES[provider.protocol]
     if store and not wire.can_store:
         raise ConfigError(f"store=True needs the Responses protocol, which {spec} lacks.")
-    access = find_access(
-        provider,
-        name,
-        base_url,
-        api_key=api_key,
-        auth_header=auth_header,
-        extra_headers=extra_headers or (),
-        region=region,
-        project=project,
-        location=location,
-    )
+    try:
+        access = find_access(
+            provider,
+            name,
+            base_url,
+            api_key=api_key,
+            auth_header=auth_header,
+            extra_headers=extra_headers or (),
+            region=region,
+            project=project,
+            location=location,
+        )
+    except ConfigError:
+        if not _keys_are_optional.get():
+            raise
+        access = find_access(provider, name, _NOWHERE, api_key="")
     url, headers = access.url, access.key_header
     # Another server may need no key, and the user's own headers may carry one.
     key_is_optional = base_url or extra_headers or endpoint.base_url_in_environment(provider)
-    needs_key = provider.needs_key and not KEYS_OPTIONAL.get()
+    needs_key = provider.needs_key and not _keys_are_optional.get()
     if needs_key and not (headers or access.credentials or key_is_optional):
         source = provider.key_variables[0] if provider.key_variables else "api_key="
         raise ConfigError(f"No API key for {provider.name}. Set {source}.")

@@ -5,7 +5,7 @@ Replies and tool results come from the journal, so no model is called and no too
 Example:
     recording = await read_recording("agents.db", "ticket-7")
     report = await replay_recording(recording, config)
-    assert report.same, report
+    assert report.same, str(report)
 """
 
 from tallyloop.replay.engine import replay, replay_recording

@@ -1,7 +1,7 @@
 """Has the loop plan a recorded reply's tool calls, and checks their results without running any."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from msgspec.structs import replace
 
@@ -28,7 +28,7 @@ from tallyloop.replay.wording import json_text, message_text
 from tallyloop.tools.toolbox import INVALID_ARGUMENTS
 
 
-class _Fate(NamedTuple):
+class _Treatment(NamedTuple):
     """What one wave does with one call. With no `record`, the call is left for a later wave."""
 
     arguments: dict[str, Any] | None
@@ -58,13 +58,32 @@ class _Fate(NamedTuple):
 
 
 class _Plan(BatchPlan):
-    """A plan that knows which calls' functions lacked `deps`, and asks no server for approval."""
+    """A plan that knows which calls' functions lacked `deps`, and asks no server for approval.
 
-    def __init__(self, runtime: ReplayRuntime, recorded: dict[str, _Fate]) -> None:
+    Args:
+        runtime: The agent.
+        recorded: What the run did with each call, by its id.
+        asks_hooks: False takes from `recorded` what `before_tool` decided, and does not call it.
+
+    Attributes:
+        treatments: What `make` has decided to do with each call, by its id.
+        lacked_deps: The ids of the calls for which a function read `deps` that were not given.
+    """
+
+    def __init__(
+        self, runtime: ReplayRuntime, recorded: dict[str, _Treatment], *, asks_hooks: bool
+    ) -> None:
         super().__init__(runtime, CancelToken())
         self._replay = runtime
         self._recorded = recorded
+        self._asks_hooks = asks_hooks
+        self.treatments: dict[str, _Treatment] = {}
         self.lacked_deps: set[str] = set()
+
+    async def make(self) -> Self:
+        """Decide on the calls, and return this plan."""
+        self.treatments = _treatments_in(self._state, await self.intent())
+        return self
 
     async def _intent_for(self, slot: Slot, spec: ToolSpec, *, is_queued: bool) -> list[r.Record]:
         notes = self._replay.notes
@@ -74,6 +93,12 @@ class _Plan(BatchPlan):
         finally:
             if notes.lacked_deps:
                 self.lacked_deps.add(slot.call.id)
+
+    async def _checked(self, call: ToolCall, spec: ToolSpec) -> ToolCall | ToolResult:
+        if self._asks_hooks:
+            return await super()._checked(call, spec)
+        recorded = self._recorded[call.id]
+        return recorded.result or replace(call, arguments=recorded.arguments)
 
     async def _needs_approval(self, call: ToolCall) -> bool:
         if call.name in self._replay.tools.borrowed:
@@ -126,53 +151,63 @@ def _is_given_up(cursor: Cursor) -> bool:
     return first.result == decide.behind_unfinished(cursor.state.batch[first.result.call_id].call)
 
 
-async def check_wave(runtime: ReplayRuntime, entries: Sequence[r.Entry]) -> Finding | None:
-    """Compare the recorded plan for a wave with the one that the loop makes now."""
+async def check_wave(
+    runtime: ReplayRuntime, entries: Sequence[r.Entry], *, asks_hooks: bool = True
+) -> Finding | None:
+    """Compare the recorded plan for a wave with the one that the loop makes now.
+
+    Args:
+        runtime: The agent, in the state before the plan.
+        entries: The recorded plan.
+        asks_hooks: False takes the decisions of `before_tool` from the recorded plan.
+    """
     state = runtime.journal.state
-    recorded = _fates(state, [entry.record for entry in entries])
-
-    async def plan() -> tuple[dict[str, _Fate], set[str]]:
-        made = _Plan(runtime, recorded)
-        return _fates(state, await made.intent()), made.lacked_deps
-
+    recorded = _treatments_in(state, [entry.record for entry in entries])
     try:
-        first = await plan()
+        plan = await _Plan(runtime, recorded, asks_hooks=asks_hooks).make()
     except Exception as error:
         summary = "Planning these tool calls now fails."
         return Finding(DifferenceKind.ERROR, summary, "", describe_error(error))
-    differing = [id for id in recorded if not _is_same(recorded[id], first[0][id])]
+    now = plan.treatments
+    differing = [id for id in recorded if not _is_same(recorded[id], now[id])]
     if not differing:
         return None
 
-    second = await plan()
+    again = await _Plan(runtime, recorded, asks_hooks=asks_hooks).make()
     # A call that ends the run decides what becomes of the others, so it comes first.
-    differing.sort(key=lambda id: not (recorded[id].ends_run or first[0][id].ends_run))
-    is_unsure = False
+    differing.sort(key=lambda id: not (recorded[id].ends_run or now[id].ends_run))
+    follows_unchecked_call = False
     for id in differing:
-        call = state.batch[id].call
-        old, new = recorded[id], first[0][id]
-        if is_unsure and old.arguments == new.arguments and None in (old.record, new.record):
+        old, new = recorded[id], now[id]
+        is_only_queued_differently = old.arguments == new.arguments and None in (
+            old.record,
+            new.record,
+        )
+        if follows_unchecked_call and is_only_queued_differently:
             continue
-        finding = await _confirmed(runtime, call, old, [first, second])
+        finding = await _confirmed(runtime, state.batch[id].call, old, [plan, again])
         if finding is not None:
             seqs = [entry.seq for entry in entries if _call_of(entry.record) == id]
             return finding._replace(seq=min(seqs, default=entries[0].seq))
         if old.ends_run or new.ends_run:
             break
-        is_unsure = True
+        follows_unchecked_call = True
+    was_blocked = any(each.ends_run for each in recorded.values())
+    if asks_hooks and runtime.components.hooks.before_tool and not was_blocked:
+        # What the hooks decide is unchecked, but an approval that comes after them need not be.
+        return await check_wave(runtime, entries, asks_hooks=False)
     return None
 
 
 async def _confirmed(
-    runtime: ReplayRuntime,
-    call: ToolCall,
-    recorded: _Fate,
-    plans: list[tuple[dict[str, _Fate], set[str]]],
+    runtime: ReplayRuntime, call: ToolCall, recorded: _Treatment, plans: list[_Plan]
 ) -> Finding | None:
+    """Return the difference on one call if it is sure, given two plans that were made in turn."""
+
     async def check() -> Finding | None:
-        fates, lacked_deps = plans.pop(0)
-        runtime.notes.lacked_deps = call.id in lacked_deps
-        finding = _compare_fates(call, recorded, fates[call.id])
+        plan = plans.pop(0)
+        runtime.notes.lacked_deps = call.id in plan.lacked_deps
+        finding = _compare_treatments(call, recorded, plan.treatments[call.id])
         if finding and finding.kind is DifferenceKind.APPROVAL:
             return finding._replace(is_about_settings=runtime.is_approval_changed(call.name))
         return finding
@@ -181,27 +216,28 @@ async def _confirmed(
     return await runtime.notes.confirmed(what, check)
 
 
-def _fates(state: AgentState, records: Sequence[r.Record]) -> dict[str, _Fate]:
-    fates = {slot.call.id: _Fate(slot.call.arguments) for slot in state.unsettled}
+def _treatments_in(state: AgentState, records: Sequence[r.Record]) -> dict[str, _Treatment]:
+    treatments = {slot.call.id: _Treatment(slot.call.arguments) for slot in state.unsettled}
     is_blocked = any(type(record) is r.RunBlocked for record in records)
     for record in records:
         if type(record) is r.ToolChecked:
             if record.arguments is not None:
-                fates[record.call] = _Fate(record.arguments)
+                treatments[record.call] = _Treatment(record.arguments)
         elif call := _call_of(record):
-            fate = fates[call] = fates[call]._replace(record=record)
-            if is_blocked and fate.result and fate.result.status is ToolStatus.DENIED:
-                fates[call] = fate._replace(ends_run=True)
-    return fates
+            is_denied = type(record) is r.ToolSettled and record.result.status is ToolStatus.DENIED
+            treatments[call] = _Treatment(
+                treatments[call].arguments, record, is_blocked and is_denied
+            )
+    return treatments
 
 
-def _is_same(old: _Fate, new: _Fate) -> bool:
-    """A start also records the tool's options for a crash, which change nothing in this run."""
+def _is_same(old: _Treatment, new: _Treatment) -> bool:
+    """Say whether a call is treated the same, whatever options for a crash its start records."""
     both_start = type(old.record) is type(new.record) is r.ToolDispatched
     return old == new or (both_start and old.arguments == new.arguments)
 
 
-def _compare_fates(call: ToolCall, old: _Fate, new: _Fate) -> Finding | None:
+def _compare_treatments(call: ToolCall, old: _Treatment, new: _Treatment) -> Finding | None:
     was, text = old.text(call.name), new.text(call.name)
     if was == text:
         return None
@@ -267,7 +303,7 @@ async def check_result(
 
 def _as_hooks_left_it(slot: Slot, result: ToolResult) -> ToolResult:
     """Take off the notes of an approver's edit and of an interruption, which no hook saw."""
-    notes = int(slot.is_edited)
+    notes = 1 if slot.is_edited else 0
     if slot.running and slot.interruptions and result.status is ToolStatus.ERROR:
         notes += 1
     return replace(result, content=result.parts[:-notes]) if notes else result

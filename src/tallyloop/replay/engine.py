@@ -49,7 +49,7 @@ async def replay(
 
     Example:
         report = await replay("agents.db", "ticket-7", config)
-        assert report.same, report
+        assert report.same, str(report)
     """
     recording = await read_recording(store, session)
     return await replay_recording(recording, config, deps=deps, output=output, from_turn=from_turn)

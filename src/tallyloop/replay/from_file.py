@@ -23,7 +23,7 @@ async def replay_file(path: FilePath, config: AgentConfig, **options: Any) -> Re
 
     Example:
         report = await replay_file("tests/incidents/ticket-7.jsonl", config)
-        assert report.same, report
+        assert report.same, str(report)
     """
     recording = await asyncio.to_thread(load_recording, path)
     return await replay_recording(recording, config, **options)
@@ -35,7 +35,7 @@ def replay_file_sync(path: FilePath, config: AgentConfig, **options: Any) -> Rep
     Example:
         def test_ticket_7():
             report = replay_file_sync("tests/incidents/ticket-7.jsonl", config)
-            assert report.same, report
+            assert report.same, str(report)
     """
     require_no_loop("await replay_file(...)")
     return asyncio.run(replay_file(path, config, **options))

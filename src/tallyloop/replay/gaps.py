@@ -20,6 +20,7 @@ _TOKEN = re.compile(r"\s+|\S+")
 _SPACE = re.compile(r"\s+")
 # Comparing texts of more tokens would take too long, so all between two changes is one gap.
 _MOST_TOKENS = 20_000
+_MARK = "\uffff"  # Unicode keeps this noncharacter for a program's own use.
 
 
 class Gap(NamedTuple):
@@ -73,6 +74,23 @@ def _fills(text: str, redacted: str, gaps: Sequence[Gap]) -> bool:
             if text.startswith(kept, place)
         }
     return len(text) in starts
+
+
+def marked(text: str, gaps: Gaps) -> str:
+    """Return a redacted text with marks in its gaps, so that they outlast changes to the rest.
+
+    Each gap gets one mark, and one more for each of its spaces.
+    """
+    for gap in reversed(gaps.get(key_of(text), ())):
+        text = text[: gap.start] + _MARK * (gap.spaces + 1) + text[gap.end :]
+    return text
+
+
+def fits_marked(recorded: str, text: str) -> bool:
+    """Say whether `text` is `recorded`, but for the gaps that `marked` has put in that."""
+    runs = re.finditer(f"{_MARK}+", recorded)
+    gaps = [Gap(run.start(), run.end(), spaces=len(run[0]) - 1) for run in runs]
+    return _fills(text, recorded, gaps) if gaps else text == recorded
 
 
 def _reach(text: str, start: int, spaces: int) -> int:

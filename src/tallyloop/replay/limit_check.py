@@ -8,8 +8,12 @@ from typing import Any
 
 from tallyloop.core import records as r
 from tallyloop.core.limits import Limits
-from tallyloop.loop.budget import Amount
+from tallyloop.core.protocols import spec_of
+from tallyloop.core.usage import CallStatus
+from tallyloop.loop.admission import Admission
+from tallyloop.loop.budget import Amount, Bound
 from tallyloop.replay.findings import Finding
+from tallyloop.replay.models import StandInModel
 from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.runtime import ReplayRuntime
 
@@ -18,26 +22,52 @@ _BUDGET = ("max_tokens", "max_cost_usd", "max_seconds")
 
 
 def check_budget(
-    runtime: ReplayRuntime, recorded: Limits | None, opened: r.CallOpened
+    runtime: ReplayRuntime,
+    recorded: Limits | None,
+    model: StandInModel,
+    opened: r.CallOpened,
+    following: r.Record | None,
 ) -> Finding | None:
-    """Find a call that was made, and that a lower budget would have refused."""
-    recorded, today = recorded or Limits(), runtime.limits
+    """Find a call that a lower budget would have refused, or whose reply it would have cut off.
+
+    Args:
+        runtime: The agent, in the state before the call.
+        recorded: The limits that the run had.
+        model: The model that took the call.
+        opened: The start of the call.
+        following: The next record, which is the end of the call unless the run was killed.
+    """
+    recorded, today, notes = recorded or Limits(), runtime.limits, runtime.notes
     if recorded == today:
         return None
     if today.caps and today.caps != recorded.caps:
-        runtime.notes.skip("The changed spending caps", "They depend on other sessions' spending.")
+        notes.skip("The changed spending caps", "They depend on other sessions' spending.")
     old, new = _budget_of(recorded), _budget_of(today)
     lowered = {name: most for name, most in new.items() if name not in old or most < old[name]}
     if not lowered:
         return None
+
     row = opened.row
-    amount = Amount(row.usage.input_tokens, row.cost or 0)
-    if reason := runtime.budget.objection(Limits(**lowered), amount):
+    if reason := runtime.budget.objection(Limits(**lowered), Amount(0, row.cost or 0)):
         return stops_now(reason)
-    runtime.notes.skip(
-        "The room that the lower budget leaves for each reply",
-        "Only what was spent, and each request's own size, were held against it.",
-    )
+    if "max_cost_usd" in lowered and not model.is_configured:
+        del lowered["max_cost_usd"]
+        why = f"It depends on the price of {spec_of(model.as_model())}, which is not configured."
+        notes.skip("The room that the lower max_cost_usd leaves for each reply", why)
+    if runtime.subagents:
+        why = "What they spent was held against it at the parent's next request."
+        notes.skip("The room that the lower budget leaves for sub-agents", why)
+
+    bounds = [Bound(runtime.budget, Limits(**lowered))]
+    admission = Admission(runtime, bounds, model.as_model(), row.context_window, can_continue=False)
+    if reason := admission.objection_to_reply(row.usage.input_tokens, 0):
+        return stops_now(reason)
+    if type(following) is r.CallClosed and following.closing.status is CallStatus.OK:
+        length = following.closing.usage.output_tokens
+        if reason := admission.objection_to_reply(row.usage.input_tokens, length):
+            summary = f"A limit now leaves no room for this reply of {length:,} tokens."
+            now = f"The reply is cut off, as {reason}."
+            return Finding(DifferenceKind.LIMIT, summary, "The reply is whole.", now)
     return None
 
 

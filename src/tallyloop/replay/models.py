@@ -14,10 +14,6 @@ from tallyloop.core.state import AgentState
 from tallyloop.core.window import Window
 from tallyloop.replay.findings import Notes
 
-# A model is opened for its profile alone. The domain is reserved, and nothing is ever sent to it.
-_NO_KEY = "unused"
-_NOWHERE = "https://replay.invalid/v1"
-
 
 class _Unknown:
     """A model of which only the name is known."""
@@ -156,18 +152,17 @@ def _offline(model: Model) -> object:
     """Return a model object for a spec, with no need of a key, a region or an address."""
     if not isinstance(model, str):
         return model
-    from tallyloop.models.spec import open_model, resolve_spec  # It imports aiohttp, which is slow.
+    from tallyloop.models.spec import keys_optional, open_model  # aiohttp is slow to import.
 
-    provider, _ = resolve_spec(model)
-    if provider.name == "local":
+    with keys_optional():
         return open_model(model)
-    if provider.cloud or not provider.base_url:
-        return open_model(model, api_key=_NO_KEY, base_url=_NOWHERE)
-    return open_model(model, api_key=_NO_KEY)
 
 
 def _recorded(spec: str) -> object:
-    """A ledger row may name a model of the user's own class, which no spec opens."""
+    """Return the model that a ledger row names.
+
+    A row may name a model of the user's own class, which no spec opens.
+    """
     try:
         return _offline(spec)
     except ConfigError:

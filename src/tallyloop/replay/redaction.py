@@ -89,7 +89,7 @@ def redact_recording(
     """
     if redact is not None and not callable(redact):
         raise ConfigError("redact must be a function of text, such as redact_patterns('sk-.*').")
-    redactor = Redactor(redact or str)
+    redactor = Redactor(redact or _unchanged)
     names = _names_in(recording)
     pieces = _learn(recording, redactor, names)
 
@@ -110,6 +110,10 @@ def redact_recording(
     return Recording(sessions[recording.session], journals, redacted, _gaps_in(recording, redactor))
 
 
+def _unchanged(text: str) -> str:
+    return text
+
+
 def _gaps_in(recording: Recording, redactor: Redactor) -> Gaps:
     """Return the gaps that redaction leaves in the texts that come from the configuration."""
     texts: dict[str, None] = {}
@@ -119,7 +123,9 @@ def _gaps_in(recording: Recording, redactor: Redactor) -> Gaps:
                 texts.update(dict.fromkeys(texts_in(entry.record.prefix)))
             elif isinstance(entry.record, r.RunStarted | r.HandoffMade):
                 texts.update(dict.fromkeys(texts_in(entry.record.output)))
-    gaps = dict(recording.gaps)
+    # The key of a text that is now redacted further is dropped, as it would confirm a guess.
+    intact = {key_of(text) for text in texts if redactor.redact(text) == text}
+    gaps = {key: each for key, each in recording.gaps.items() if key in intact}
     for text in texts:
         redacted = redactor.redact(text)
         if redacted == text:

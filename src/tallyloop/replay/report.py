@@ -3,8 +3,9 @@
 import difflib
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any
 
+from tallyloop.core.text import escape_controls
 from tallyloop.core.usage import Totals
 
 # A diff is worked out for this many lines from the first that differs, since that takes more than
@@ -94,7 +95,7 @@ class Difference:
     def __str__(self) -> str:
         agent = f", agent {self.agent}" if self.agent else ""
         place = f"turn {self.turn}, step {self.step} (entry {self.seq}{agent})"
-        return _printable(f"At {place}, {self.kind}: {self.summary}\n\n{self.diff}".rstrip())
+        return escape_controls(f"At {place}, {self.kind}: {self.summary}\n\n{self.diff}".rstrip())
 
 
 @dataclass(frozen=True)
@@ -119,15 +120,15 @@ class Unchecked:
         where = f"step {self.step}"
         if self.times > 1:
             where = f"{self.times} times from {where}"
-        return _printable(f"{self.what} ({where}): {self.why}")
+        return escape_controls(f"{self.what} ({where}): {self.why}")
 
 
 @dataclass(frozen=True, repr=False)
-class ReplayReport(str):
+class ReplayReport:
     """The result of a replay. It is true if nothing changed.
 
-    It is also its own text, for people to read. That is what lets pytest show all of it after
-    `assert report.same, report`, since any other kind of message is cut short.
+    `str` gives it for people to read. In a test, write `assert report.same, str(report)`, since
+    pytest shortens any message that is not a string.
 
     Attributes:
         session: The id of the session that was replayed.
@@ -144,29 +145,6 @@ class ReplayReport(str):
     steps: int
     unchecked: tuple[Unchecked, ...]
     stored_format: int
-
-    def __new__(
-        cls,
-        session: str,
-        difference: Difference | None,
-        totals: Totals,
-        steps: int,
-        unchecked: tuple[Unchecked, ...],
-        stored_format: int,
-    ) -> Self:
-        if difference is None:
-            count = "1 step" if steps == 1 else f"{steps:,} steps"
-            lines = [f"Session {session} replays unchanged: nothing changed in {count}."]
-        else:
-            inside = difference.session
-            where = "" if inside == session else f" in its sub-agent {inside}"
-            lines = [f"Session {session} differs{where}.", str(difference)]
-        if unchecked:
-            lines += ["", "Not checked:", *(f"- {each}" for each in unchecked)]
-        return super().__new__(cls, _printable("\n".join(lines)))
-
-    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
-        return type(self), tuple(vars(self).values())
 
     @property
     def same(self) -> bool:
@@ -188,9 +166,23 @@ class ReplayReport(str):
     def __bool__(self) -> bool:
         return self.same
 
+    def __str__(self) -> str:
+        if self.difference is None:
+            count = "1 step" if self.steps == 1 else f"{self.steps:,} steps"
+            lines = [f"Session {self.session} replays unchanged: nothing changed in {count}."]
+        else:
+            inside = self.difference.session
+            where = "" if inside == self.session else f" in its sub-agent {inside}"
+            lines = [f"Session {self.session} differs{where}.", str(self.difference)]
+        if self.unchecked:
+            lines += ["", "Not checked:", *(f"- {each}" for each in self.unchecked)]
+        return escape_controls("\n".join(lines))
+
     def __repr__(self) -> str:
-        found = f"{self.difference.kind} at step {self.difference.step}" if self.difference else ""
-        return f"<replay of {self.session!r}: {found or 'unchanged'}>"
+        found = "unchanged"
+        if difference := self.difference:
+            found = f"{difference.kind} at step {difference.step}. {difference.summary}"
+        return escape_controls(f"<replay of {self.session!r}: {found}>")
 
 
 def _unified_diff(recorded: str, now: str) -> str:
@@ -232,8 +224,3 @@ def _clipped(line: str, column: int) -> str:
     start = max(min(column - _LINE_WIDTH // 4, len(text) - _LINE_WIDTH), 0)
     end = start + _LINE_WIDTH
     return f"{sign}{'…' if start else ''}{text[start:end]}{'…' if end < len(text) else ''}"
-
-
-def _printable(text: str) -> str:
-    """Write as escapes the characters that a terminal would act on, or could not show."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -35,16 +35,10 @@ from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.runtime import ReplayRuntime
 from tallyloop.replay.wording import message_text, messages_text
 
+# The loop records these before it opens a request and makes that fit.
+_BEFORE_FITTING = (r.AnswerRejected, r.InputAppended, r.HistoryFiltered, r.NoticeAdded)
 # These change what a model is sent. So does a `PrefixChanged`, which is compared by itself.
-_SHAPING = (
-    r.NoticeAdded,
-    r.HistoryFiltered,
-    r.AnswerRejected,
-    r.OutputRequested,
-    r.Cut,
-    r.CompactionPoint,
-    r.InputAppended,
-)
+_SHAPING = (*_BEFORE_FITTING, r.OutputRequested, r.Cut, r.CompactionPoint)
 # Of two requests, this many messages are shown from the first that differs.
 _MESSAGES_SHOWN = 6
 
@@ -114,13 +108,33 @@ def _with_summaries(records: Sequence[r.Record]) -> list[r.CompactionPoint]:
 
 
 class _RecordedGeneration(Generation):
-    """A generation that is steered by the inputs that steered the recorded one."""
+    """Prepares a request, and is steered by the inputs that steered the recorded one.
 
-    def __init__(self, runtime: ReplayRuntime, records: Sequence[r.Record]) -> None:
+    Args:
+        runtime: The agent.
+        records: What the run recorded on its way to the request.
+        asks_functions: False takes from `records` what a notice, a history filter or `on_answer`
+            did, and calls none of them.
+
+    Attributes:
+        finding: The first difference in what `on_input` makes of those inputs.
+    """
+
+    def __init__(
+        self, runtime: ReplayRuntime, records: Sequence[r.Record], *, asks_functions: bool = True
+    ) -> None:
         super().__init__(runtime)
         self._replay = runtime
-        self._inputs = [record for record in records if type(record) is r.InputAppended]
+        self._records = records
+        self._asks_functions = asks_functions
         self.finding: Finding | None = None
+
+    async def prepare(self, gate: LoopGate, cancel: CancelToken) -> None:
+        if self._asks_functions:
+            await super().prepare(gate, cancel)
+            return
+        self._journal.record(*(each for each in self._records if isinstance(each, _BEFORE_FITTING)))
+        await self._make_request_fit(gate, cancel)
 
     async def look_back(self) -> None:
         """Do only the part of `prepare` that may end the run."""
@@ -128,9 +142,10 @@ class _RecordedGeneration(Generation):
             await self._look_back(CancelToken())
 
     async def _take_steering(self, cancel: CancelToken) -> None:
-        for record in self._inputs:
-            self.finding = self.finding or await hook_check.check_input(self._replay, record)
-            self._journal.record(record)
+        for record in self._records:
+            if type(record) is r.InputAppended:
+                self.finding = self.finding or await hook_check.check_input(self._replay, record)
+                self._journal.record(record)
 
 
 class _Recorded(NamedTuple):
@@ -218,7 +233,7 @@ class RequestCheck:
             return _compare_endings(runtime, ending, now)
 
         finding = await runtime.notes.confirmed("What on_answer decides", check)
-        return finding and finding._replace(seq=seq)
+        return None if finding is None else finding._replace(seq=seq)
 
     async def _check_request(
         self, runtime: ReplayRuntime, recorded: _Recorded, opened: r.CallOpened
@@ -232,27 +247,42 @@ class RequestCheck:
         if runtime.components.policy:
             window = await runtime.models.window_for(opened, model)
 
-        async def check() -> Finding | None:
+        unconfirmed: Finding | None = None
+
+        async def check(*, asks_functions: bool = True) -> Finding | None:
+            nonlocal unconfirmed
             runtime.journal.restore(start)
             gate = _RecordedGate(runtime, window, records)
-            return await self._prepare_and_compare(runtime, gate, recorded, opened)
+            generation = _RecordedGeneration(runtime, records, asks_functions=asks_functions)
+            found = await self._prepare_and_compare(runtime, generation, gate, recorded, opened)
+            if found is not None and found.seq is None:
+                found = found._replace(seq=_first_departure(recorded, runtime.journal.written))
+            unconfirmed = found
+            return found
 
         config = runtime.config
         if config.before_generation_notice or config.history_filter or config.hooks:
             finding = await runtime.notes.confirmed("A notice, filter or final answer", check)
+            if unconfirmed and (finding is None or finding.kind is DifferenceKind.MESSAGES):
+                # What those functions do must not hide a change to the rest of the request.
+                finding = await check(asks_functions=False) or finding
         else:
             finding = await check()
-        if finding is None:
-            finding = limit_check.check_budget(runtime, recorded.state.run.limits, opened)
-        if finding is None or finding.seq is not None:
+        if finding is not None:
             return finding
-        return finding._replace(seq=_first_departure(recorded, runtime.journal.written))
+        limits, following = recorded.state.run.limits, self._cursor.peek(1)
+        finding = limit_check.check_budget(runtime, limits, model, opened, following)
+        return None if finding is None else finding._replace(seq=recorded.state.seq + 1)
 
     async def _prepare_and_compare(
-        self, runtime: ReplayRuntime, gate: _RecordedGate, recorded: _Recorded, opened: r.CallOpened
+        self,
+        runtime: ReplayRuntime,
+        generation: _RecordedGeneration,
+        gate: _RecordedGate,
+        recorded: _Recorded,
+        opened: r.CallOpened,
     ) -> Finding | None:
-        journal = runtime.journal
-        generation, failure = _RecordedGeneration(runtime, recorded.records), None
+        journal, failure = runtime.journal, None
         try:
             await generation.prepare(gate, CancelToken())
         except (Blocked, HookError) as error:
@@ -283,7 +313,7 @@ class RequestCheck:
         old = recorded.state.prefix
         if old is self._recorded_prefix and now is self.prefix:
             return None
-        finding = compare_prefixes(self._redactions.filled_prefix(old, now), now)
+        finding = compare_prefixes(self._redactions.filled(old, now), now)
         if finding is None:
             self._recorded_prefix, self.prefix = old, now
             return None
@@ -294,7 +324,8 @@ class RequestCheck:
         elif turn := self._turn_that_has(now):
             summary += (
                 " The session's own configuration was later changed to this one, so turn "
-                f"{turn} is the first that can be replayed with it (from_turn={turn})."
+                f"{turn} is the first that can be replayed with it (from_turn={turn}, or "
+                f"--from-turn {turn})."
             )
         return finding._replace(summary=summary, seq=min(changes, default=recorded.state.seq + 1))
 

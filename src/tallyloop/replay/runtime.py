@@ -22,6 +22,7 @@ from tallyloop.loop.journal import Journal
 from tallyloop.loop.runtime import Runtime
 from tallyloop.replay.findings import Finding, Notes
 from tallyloop.replay.models import Models
+from tallyloop.replay.redacted import Redactions
 from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.tools import StandInTools
 from tallyloop.tools.toolbox import as_executor, subagents_in
@@ -79,6 +80,7 @@ class ReplayRuntime(Runtime):
         config: This agent's, as it is after any handoff. It has limits, and a policy or `False`.
         trace: The ids of the session.
         notes: Takes what cannot be checked.
+        redactions: What has been redacted in the session's journal.
 
     Attributes:
         original: `config` as it was given.
@@ -91,16 +93,23 @@ class ReplayRuntime(Runtime):
     journal: ScratchJournal
 
     def __init__(
-        self, root: AgentConfig, config: AgentConfig, trace: TraceContext, notes: Notes
+        self,
+        root: AgentConfig,
+        config: AgentConfig,
+        trace: TraceContext,
+        notes: Notes,
+        redactions: Redactions,
     ) -> None:
         self.original = config
         self.notes = notes
+        self._redactions = redactions
         self.limits = config.limits or Limits()
         self.models = Models(config, notes)
         self.subagents: dict[str, AgentConfig] = subagents_in(config.executor)
-        self.tools = self.advertiser = StandInTools(config.executor, notes)
+        self.tools = self.advertiser = StandInTools(config.executor, notes, redactions)
         if config.advertised_tools is not None:
-            self.advertiser = StandInTools(as_executor(config.advertised_tools), notes)
+            advertised = as_executor(config.advertised_tools)
+            self.advertiser = StandInTools(advertised, notes, redactions)
         self.run_labels: dict[str, str] = {}
         self.knows_type = True
         self._recorded_system = ""
@@ -154,6 +163,8 @@ class ReplayRuntime(Runtime):
         """Return what the `system` function says, or the recorded text if that proves nothing."""
         function, recorded = self.original.system, self._recorded_system
         assert callable(function)
+        redactions = self._redactions
+        marked = redactions.marked(recorded)
         text: Any = None
 
         async def check() -> Finding | None:
@@ -165,11 +176,13 @@ class ReplayRuntime(Runtime):
             except Exception as error:
                 text = error
                 return Finding(DifferenceKind.ERROR, "", recorded, describe_error(error))
-            if (text or "") == recorded:
+            now = str(text or "")
+            if redactions.filled(recorded, now) == now:
                 return None
-            return Finding(DifferenceKind.SYSTEM, "", recorded, str(text or ""))
+            return Finding(DifferenceKind.SYSTEM, "", marked, now)
 
-        if await self.notes.confirmed("The system prompt", check) is None:
+        what = "The system prompt"
+        if await redactions.confirmed(what, check, quotes_secret=marked != recorded) is None:
             return recorded
         if isinstance(text, Exception):
             raise text

@@ -13,10 +13,11 @@ from tallyloop.core.messages import PromptPrefix, ToolCall, ToolResult, ToolSpec
 from tallyloop.core.output import ANSWER_TOOL
 from tallyloop.core.protocols import MinimalExecutor, ToolExecutor
 from tallyloop.replay.findings import Finding, Notes
+from tallyloop.replay.redacted import Redactions
 from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.wording import tool_text
 from tallyloop.tools.discovered import DiscoveredTools
-from tallyloop.tools.toolbox import Toolbox, executors_in
+from tallyloop.tools.toolbox import Toolbox, executors_in, tools_with_fixed_specs
 
 
 class StandInTools(ToolExecutor):
@@ -29,12 +30,15 @@ class StandInTools(ToolExecutor):
         has_unlisted: Whether some executor has tools that it would list only if it were entered.
     """
 
-    def __init__(self, executor: MinimalExecutor, notes: Notes) -> None:
+    def __init__(self, executor: MinimalExecutor, notes: Notes, redactions: Redactions) -> None:
         self._executor: ToolExecutor = with_defaults(executor, ToolExecutor)
         self._notes = notes
+        self._redactions = redactions
+        self._fixed = tools_with_fixed_specs(executor)
         self._own = tuple(self._executor.specs)
         self._specs = self._own
         self._recorded = PromptPrefix()
+        self._recorded_by_name: dict[str, ToolSpec] = {}
         self.borrowed: frozenset[str] = frozenset()
         unlisted = [each for each in executors_in(executor) if _is_unlisted(each)]
         self.has_unlisted = bool(unlisted)
@@ -51,6 +55,7 @@ class StandInTools(ToolExecutor):
         if recorded is self._recorded:
             return
         self._recorded = recorded
+        self._recorded_by_name = {spec.name: spec for spec in recorded.tools}
         own = {spec.name for spec in self._own}
         takes_any = self._may_have_any or (self.has_unlisted and not has_marks)
         borrowed = [
@@ -89,9 +94,11 @@ class StandInTools(ToolExecutor):
 
     async def offer(self, spec: ToolSpec, context: RunContext) -> ToolSpec | None:
         """Return what the tool's functions say, or the recorded offer if they prove nothing."""
-        recorded = next((each for each in self._recorded.tools if each.name == spec.name), None)
+        recorded = self._recorded_by_name.get(spec.name)
         if spec.name in self.borrowed:
             return recorded
+        if recorded is not None and spec.name in self._fixed:
+            recorded = spec  # Only whether it is offered is in doubt, and not what it is like.
         offered = None
 
         async def check() -> Finding | None:
@@ -108,7 +115,7 @@ class StandInTools(ToolExecutor):
             return None if now == was else Finding(DifferenceKind.TOOLS, "", was, now)
 
         what = f"Whether and how {spec.name} is offered"
-        return offered if await self._notes.confirmed(what, check) else recorded
+        return offered if await self._redactions.confirmed(what, check) else recorded
 
     async def execute(self, call: ToolCall, context: ToolContext) -> ToolResult:
         raise StateError("A replay runs no tool.")

@@ -4,10 +4,12 @@ import re
 from datetime import UTC, datetime, timedelta
 
 from tallyloop.loop.ids import now_ms
+from tallyloop.replay.gaps import fits_marked
 
 _MASK = "\0"
 _DAY_SECONDS = 86_400
 _RANDOM_ID = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b[0-9a-f]{8,}\b", re.I)
+_NUMBER = re.compile(r"[0-9][0-9.,]*(?<![.,])")
 _UNIX_TIME = re.compile(r"\b([0-9]{10})([0-9]{3}|[0-9]{6}|[0-9]{9}|\.[0-9]+)?\b")
 _TIME_OF_DAY = r"[0-9]{1,2}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)?( ?[AaPp][Mm])?"
 _TIME_AFTER_DATE = re.compile(rf"{_MASK}(T|,? |,? at ){_TIME_OF_DAY}")
@@ -33,30 +35,41 @@ def explains(recorded: str, recorded_at: int, now: str, again: str) -> bool:
     """Say whether the clock or chance accounts for all that sets two texts apart.
 
     Args:
-        recorded: What the function gave in the run.
+        recorded: What the function gave in the run, with any redacted places marked.
         recorded_at: When that was, in Unix milliseconds.
         now: What it has just given.
         again: What it gave when it was asked once more.
     """
-    present = now_ms()
-    recorded = _without_moment(recorded, recorded_at)
-    now, again = _without_moment(now, present), _without_moment(again, present)
-    if now != again:
-        recorded, now, again = (_RANDOM_ID.sub(_MASK, text) for text in (recorded, now, again))
+    # Both moments are masked in all three texts, since a fixed part of them, such as the opening
+    # hours, may happen to name either.
+    texts = [recorded, now, again]
+    for moment in (recorded_at, now_ms()):
+        texts = [_without_moment(text, moment) for text in texts]
+    recorded, now, again = texts
     if now == again:
-        return recorded == now
-    # Only the lines before and after those that vary can be compared.
-    old, first, second = recorded.split("\n"), now.split("\n"), again.split("\n")
-    return _keeps_common_start(old, first, second) and _keeps_common_start(
-        old[::-1], first[::-1], second[::-1]
-    )
+        return fits_marked(recorded, now)
+    old, first, second = (text.split("\n") for text in texts)
+    if len(old) == len(first) == len(second):
+        return all(map(_explains_line, old, first, second))
+    # The lines cannot be paired, so only those before and after all that vary are compared.
+    has_same_start = _keeps_common_start(old, first, second)
+    return has_same_start and _keeps_common_start(old[::-1], first[::-1], second[::-1])
+
+
+def _explains_line(old: str, first: str, second: str) -> bool:
+    """Compare a line without its ids or numbers if those vary, and not at all if its words do."""
+    for varying in (_RANDOM_ID, _NUMBER):
+        if first != second:
+            old, first, second = (varying.sub(_MASK, line) for line in (old, first, second))
+    return first != second or fits_marked(old, first)
 
 
 def _keeps_common_start(old: list[str], first: list[str], second: list[str]) -> bool:
+    """Say whether `old` begins with all the lines that `first` and `second` both begin with."""
     for position, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             break
-        if old[position : position + 1] != [one]:
+        if position >= len(old) or not fits_marked(old[position], one):
             return False
     return True
 

@@ -237,7 +237,8 @@ class Walk:
         name = state.agent if state.agent in self._agents else self._config.name
         runtime = self._runtimes.get(name)
         if runtime is None:
-            runtime = ReplayRuntime(self._config, self._agents[name], self._trace, notes)
+            agent = self._agents[name]
+            runtime = ReplayRuntime(self._config, agent, self._trace, notes, self._redactions)
             self._runtimes[name] = runtime
         runtime.run_labels = state.labels
         runtime.start_from(state, self._requests.prefix_for(state))
@@ -258,7 +259,9 @@ class Walk:
         self, finding: Finding | None, seq: int, runtime: ReplayRuntime
     ) -> Difference | None:
         """Return a finding with its place, which is entry `seq` unless it names another."""
-        if finding is None or self._redactions.excuses(finding, seq, runtime):
+        if finding is None or self._redactions.excuses(
+            finding, seq, runtime.config, runtime.run_parser
+        ):
             return None
         return Difference(
             kind=finding.kind,

@@ -317,6 +317,12 @@ def subagents_in(executor: MinimalExecutor) -> dict[str, Any]:
     return {each.specs[0].name: each.subagent for each in functions if each.subagent is not None}
 
 
+def tools_with_fixed_specs(executor: MinimalExecutor) -> set[str]:
+    """Return the names of the functions that have no `prepare`, and so are offered as they are."""
+    functions = (each for each in executors_in(executor) if type(each) is _Function)
+    return {each.specs[0].name for each in functions if each._prepare is None}
+
+
 def _member(given: Any) -> MinimalExecutor:
     return given if _is_executor(given) else _Function(given)
 

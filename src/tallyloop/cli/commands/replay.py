@@ -36,7 +36,7 @@ _NUMBER = click.IntRange(min=1)
 @click.argument("source", metavar="ID|FILE")
 @click.option("--live", is_flag=True, help="Go on with a real model, on a fork. This spends money.")
 @click.option("--from-step", type=_NUMBER, metavar="N", help="With --live, from the Nth reply.")
-@click.option("--from-turn", type=_NUMBER, metavar="N", help="With --live, from the Nth input.")
+@click.option("--from-turn", type=_NUMBER, metavar="N", help="Start at the Nth input.")
 @click.option(
     "--allow",
     multiple=True,
@@ -68,10 +68,8 @@ def replay(
     """
     from tallyloop.replay import load_recording, read_recording
 
-    if not live and any((from_step, from_turn, allow, later_inputs, fork)):
-        raise click.UsageError(
-            "--from-step, --from-turn, --allow, --later-inputs and --fork need --live."
-        )
+    if not live and any((from_step, allow, later_inputs, fork)):
+        raise click.UsageError("--from-step, --allow, --later-inputs and --fork need --live.")
     if _names_a_file(source):
         recording, stored_id = load_recording(source), None
     else:
@@ -83,7 +81,7 @@ def replay(
     if not (options.agent or options.mcp or options.workspace or was_made_by_command):
         raise click.UsageError("Pass --agent FILE.py, with the configuration to try.")
     if not live:
-        sys.exit(asyncio.run(_compare(setup, recording)))
+        sys.exit(asyncio.run(_compare(setup, recording, from_turn or 1)))
 
     choices = {
         "step": from_step,
@@ -103,11 +101,11 @@ def _names_a_file(source: str) -> bool:
     return ("." in source or os.sep in source) and os.path.exists(source)
 
 
-async def _compare(setup: SessionSetup, recording: "Recording") -> int:
+async def _compare(setup: SessionSetup, recording: "Recording", from_turn: int) -> int:
     from tallyloop.replay import replay_recording
 
     async with setup.closing_models():
-        report = await replay_recording(recording, setup.config)
+        report = await replay_recording(recording, setup.config, from_turn=from_turn)
     _write_report(report, setup)
     return EXIT_DONE if report.same else EXIT_DIFFERS
 
