@@ -17,11 +17,12 @@ IN_BROWSER = pytest.mark.asyncio(loop_scope="session")
 
 
 @asynccontextmanager
-async def browsing(browser, origin, path="/", *, statuses=(), **device):
+async def browsing(browser, origin, path="/", *, statuses=(), charts=True, **device):
     """Yields a tab. A console error or a request to another origin fails the test.
 
     Args:
         statuses: The HTTP errors that the test expects, which a browser reports in its console.
+        charts: False leaves them undrawn, which saves most of the time that a page takes to load.
         **device: Options for Playwright's `new_context`.
     """
     errors, requests = [], []
@@ -32,6 +33,8 @@ async def browsing(browser, origin, path="/", *, statuses=(), **device):
             errors.append(message.text)
 
     async with await browser.new_context(base_url=origin, **device) as context:
+        if not charts:
+            await leave_out_charts(context)
         page = await context.new_page()
         page.on("console", note)
         page.on("pageerror", lambda error: errors.append(error))
@@ -51,6 +54,11 @@ async def visiting(browser, db, path="/", *, server=None, **options):
         browsing(browser, origin, path, **options) as page,
     ):
         yield page
+
+
+async def leave_out_charts(context):
+    stub = {"body": "export async function drawAll() {}", "content_type": "text/javascript"}
+    await context.route("**/static/charts.js", lambda route: route.fulfill(**stub))
 
 
 async def poll_now(page):

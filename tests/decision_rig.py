@@ -5,10 +5,13 @@ import html
 import os
 import re
 import shlex
+import subprocess
 import sys
 from asyncio.subprocess import PIPE
 from functools import partial
+from unittest import mock
 
+from cli_rig import command
 from report_rig import get
 
 from tallyloop import Defer, Session, UserMessage, open_store, subagent, tool
@@ -129,3 +132,13 @@ class Shell:
         assert "Traceback" not in output, output
         assert process.returncode == code, (text, output)
         return output
+
+
+async def run_in_process(text, stdin="", code=0):
+    """Does as `Shell.run`, but only the splitting into words is the shell's. No Python starts."""
+    script = f"tallyloop() {{ printf '%s\\0' \"$@\"; }}\n{text}"
+    words = subprocess.run(["sh", "-c", script], capture_output=True, check=True).stdout
+    arguments = os.fsdecode(words).split("\0")[:-1]
+    with mock.patch("signal.signal"):  # Only the main thread may handle Ctrl-C.
+        done = await asyncio.to_thread(command, *arguments, stdin=stdin.encode(), code=code)
+    return done.out + done.err

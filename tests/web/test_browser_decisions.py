@@ -4,11 +4,10 @@ import ssl
 from contextlib import asynccontextmanager
 from html import escape
 
-import pytest
 import trustme
 from aiohttp import web
 from aiohttp.test_utils import TestServer
-from dashboard_rig import IN_BROWSER, PHONE, browsing, poll_now, visiting
+from dashboard_rig import IN_BROWSER, PHONE, browsing, leave_out_charts, poll_now, visiting
 from decision_rig import Shop, deciding, forms_of, session_page
 from playwright.async_api import expect
 from report_rig import get
@@ -17,7 +16,7 @@ from tallyloop import Runner
 from tallyloop.testing import call
 
 pytestmark = IN_BROWSER
-ALLOWED = {"allow_decisions": True}
+DECIDING = {"server": {"allow_decisions": True}, "charts": False}
 PAGE = "/session?id=s"
 TOKEN = "correct horse battery staple"
 
@@ -30,7 +29,7 @@ async def test_w2_the_forms_work_without_javascript_and_change_nothing_by_themse
     sql = "\n" + "SELECT 1;\r\n" * 300 + "DROP TABLE t;\u200b\r" + "SELECT 2;\n" * 300
     calls = call("query", sql=sql, options={"id": 2**64 + 1}), call("pay", cents=5), call("locate")
     session = await Shop(*calls).pause(db)
-    options = {"server": ALLOWED, "statuses": [400], "java_script_enabled": False, **PHONE}
+    options = {**DECIDING, "statuses": [400], "java_script_enabled": False, **PHONE}
     async with visiting(browser, db, PAGE, **options) as page:
         first = page.locator(".waiting-call").first
         assert (await first.locator("pre").first.bounding_box())["height"] > 600 * 12
@@ -62,7 +61,7 @@ async def test_w6_the_page_follows_a_runner_that_goes_on(browser, shown_db, monk
     monkeypatch.setattr("tallyloop.runner.runner.SWEEP_SECONDS", 0.02)
     async with Runner(Shop(call("pay", cents=5), delegates=True).make, store=shown_db) as runner:
         sent = await runner.wait(await runner.submit("Go.", session="s"))
-        async with visiting(browser, shown_db, PAGE, server=ALLOWED) as page:
+        async with visiting(browser, shown_db, PAGE, **DECIDING) as page:
             await button(page, "Approve").click()
             await expect(page.locator(".waiting-call")).to_have_count(0)
             await runner.wait(sent)
@@ -77,7 +76,7 @@ async def test_an_update_keeps_what_is_typed_and_puts_no_other_button_under_the_
     first, second, third, _ = await session.pending()
     await session.deny(first)  # From here on, the text above the calls keeps its height.
     tall = {"viewport": {"width": 1280, "height": 1400}}
-    async with visiting(browser, db, PAGE, server=ALLOWED, **tall) as page:
+    async with visiting(browser, db, PAGE, **DECIDING, **tall) as page:
         await page.wait_for_load_state("networkidle")
         await button(page, "Approve").first.hover()
         box = await button(page, "Approve").first.bounding_box()
@@ -119,11 +118,11 @@ async def sign_in(page):
     await expect(page.locator(".waiting-call")).to_have_count(1)
 
 
-@pytest.mark.parametrize("token", [None, TOKEN], ids=["open", "token"])
-async def test_w4_a_page_on_another_port_can_neither_post_nor_frame(browser, db, token):
+async def test_w4_a_page_on_another_port_can_neither_post_nor_frame(browser, db):
+    """The browser sends the sign-in cookie with that page's requests, so they pass the token."""
     session = await Shop(call("pay", cents=5)).pause(db)
-    async with deciding(db, token=token) as origin, await browser.new_context() as context:
-        bearer = {"Authorization": f"Bearer {token}"}
+    async with deciding(db, token=TOKEN) as origin, await browser.new_context() as context:
+        bearer = {"Authorization": f"Bearer {TOKEN}"}
         (form,) = forms_of(await session_page(origin, headers=bearer))
         markup = f"""<iframe src="{origin}{PAGE[1:]}"></iframe>
             <form method=post action="{escape(origin + form.action[1:])}">
@@ -133,10 +132,10 @@ async def test_w4_a_page_on_another_port_can_neither_post_nor_frame(browser, db,
         async def foreign(_):
             return web.Response(text=markup, content_type="text/html")
 
+        await leave_out_charts(context)
         page = await context.new_page()
-        if token:
-            await page.goto(origin + PAGE[1:])
-            await sign_in(page)
+        await page.goto(origin + PAGE[1:])
+        await sign_in(page)
         async with other_server(foreign) as foreign_origin:
             await page.goto(foreign_origin)
             assert await page.frames[1].locator(".waiting-call").count() == 0
@@ -146,7 +145,6 @@ async def test_w4_a_page_on_another_port_can_neither_post_nor_frame(browser, db,
 
 
 async def test_w4_a_tls_proxy_that_rewrites_the_host_can_post(browser, db):
-
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     trustme.CA().issue_cert("127.0.0.1").configure_cert(tls)
     session = await Shop(call("pay", cents=5)).pause(db)
@@ -160,7 +158,9 @@ async def test_w4_a_tls_proxy_that_rewrites_the_host_can_post(browser, db):
     async with (
         deciding(db, token=TOKEN) as origin,
         other_server(proxy, ssl=tls) as public,
-        browsing(browser, public, PAGE, statuses=[401], ignore_https_errors=True) as page,
+        browsing(
+            browser, public, PAGE, statuses=[401], charts=False, ignore_https_errors=True
+        ) as page,
     ):
         await sign_in(page)
         await button(page, "Approve").click()

@@ -240,7 +240,6 @@ async def test_w3_a_page_cannot_decide_a_call_that_has_come_to_wait_again(db, de
 
 
 def test_w3_a_wait_has_another_version_after_a_decision_or_with_other_arguments():
-
     def version(cents, earlier_decisions):
         pending = Pending(ToolCall("pay", {"cents": cents}, "c"), Wait.APPROVAL)
         return WaitingCall(pending, earlier_decisions).version
@@ -249,7 +248,6 @@ def test_w3_a_wait_has_another_version_after_a_decision_or_with_other_arguments(
 
 
 async def test_a_call_whose_run_was_given_up_or_forgotten_cannot_be_decided(db):
-
     session = await Shop(PAY).pause(db)
     async with deciding(db) as origin:
         form = await only_form(origin)
@@ -385,7 +383,6 @@ async def test_the_page_warns_that_a_queued_input_may_overtake_a_programs_run(db
 
 
 async def test_a_run_that_stops_after_it_was_resumed_is_interrupted_and_not_just_decided(db):
-
     started = []
 
     @tool(approval=True, idempotent=True)
@@ -436,7 +433,6 @@ async def test_a_huge_call_is_read_and_decided_on_a_page_of_its_own(db):
 
 
 async def test_invisible_characters_are_spelled_out_as_the_command_does(db):
-
     hidden = "a\u200bb\U000e0041c\u202ed\xa0e\ufe01f\u3164g"
     spelled = r"a\u200bb\U000e0041c\u202ed\xa0e\ufe01f\u3164g"
     session = await Shop(call("query", sql=f"{hidden} é 中", options={hidden: [hidden]})).pause(db)

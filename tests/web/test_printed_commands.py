@@ -2,15 +2,16 @@
 
 import asyncio
 import os
+import shlex
 import subprocess
 import uuid
 
 import pytest
 from cli_rig import AGENT
-from decision_rig import Shell, Shop, printed, session_page
+from decision_rig import Shell, Shop, printed, run_in_process, session_page
 from postgres import PASSWORD
 from report_rig import get
-from support import ROOT, tallyloop
+from support import ROOT
 
 from tallyloop import Runner, Session, open_store, tool
 from tallyloop.testing import Reply, ScriptedModel, call
@@ -32,7 +33,7 @@ def odd_db(tmp_path):
     return tmp_path / """-my  "store's" 😀 $x\u202e\t\\.db"""
 
 
-async def run_each_kind(origin, shell, db, *codes):
+async def run_each_kind(origin, run, db, *codes):
     """Approves the first call, denies the second and supplies the third."""
     page = await session_page(origin, ID)
     assert PASSWORD not in page.body.decode()
@@ -40,7 +41,7 @@ async def run_each_kind(origin, shell, db, *codes):
     verbs = [text.split()[1] for text in commands]
     assert verbs == ["approve", "deny", "approve", "deny", "supply", "deny"]
     outputs = [
-        await shell.run(commands[place], stdin="Oslo", code=code)
+        await run(commands[place], stdin="Oslo", code=code)
         for place, code in zip((0, 3, 4), codes or (0, 0, 0), strict=True)
     ]
     decisions = await open_store(db).decisions(ID)
@@ -72,7 +73,7 @@ async def test_the_commands_for_a_session_of_the_library(odd_db, shell):
     async with serving(open_store(odd_db)) as origin:
         child_page = await session_page(origin, (await session.pending())[0].session)
         assert printed(child_page) == printed(await session_page(origin, ID))
-        await run_each_kind(origin, shell, odd_db)
+        await run_each_kind(origin, shell.run, odd_db)
         page = await session_page(origin, ID)
     assert ("was interrupted" in page.text, "calls resume() on it" in page.text) == (False, True)
     assert printed(page) == []
@@ -80,52 +81,55 @@ async def test_the_commands_for_a_session_of_the_library(odd_db, shell):
     assert shop.ran == [(1, "")]
 
 
-def pause_with_the_command(tmp_path, db, base_url):
+async def pause_with_the_command(tmp_path, db, base_url):
     (tmp_path / "agent.py").write_text(AGENT, "utf-8")
     flags = ["--agent", tmp_path / "agent.py", "--model", "chat:m", "--base-url", base_url]
-    tallyloop("run", "go", f"--session={ID}", "--db", db, *flags, "--no-stdin", code=3)
+    flags += [f"--session={ID}", "--db", db, "--no-stdin"]
+    await run_in_process(f"tallyloop run go {shlex.join(map(str, flags))}", code=3)
 
 
 @slow
-async def test_the_commands_for_a_session_of_the_command(odd_db, shell, serve, tmp_path):
+async def test_the_commands_for_a_session_of_the_command(odd_db, serve, tmp_path):
     calls = [call("pay", n=1), call("pay", n=2), call("locate")]
     provider = serve([Reply(calls=calls), call("pay", n=3), "All done."])
-    pause_with_the_command(tmp_path, odd_db, provider.base_url)
+    await pause_with_the_command(tmp_path, odd_db, provider.base_url)
     async with serving(open_store(odd_db)) as origin:
-        await run_each_kind(origin, shell, odd_db, 3, 3, 3)  # Each goes on, to the next pause.
+        # Each goes on, to the next pause.
+        await run_each_kind(origin, run_in_process, odd_db, 3, 3, 3)
         await Shop().make(id=ID, store=odd_db).approve()
         page = await session_page(origin, ID)
     assert "Decided, and not yet resumed" in page.text
     (resume,) = printed(page)
-    assert "All done." in await shell.run(resume)
+    assert "All done." in await run_in_process(resume)
     assert (tmp_path / "paid").read_text().split() == ["1", "3"]
 
 
 @slow
 async def test_a_session_whose_address_was_withheld_gets_commands_that_do_without(
-    db, shell, serve, tmp_path
+    db, serve, tmp_path
 ):
     base_url = serve([call("pay")]).base_url + "?key=hush"
-    pause_with_the_command(tmp_path, db, base_url)
+    await pause_with_the_command(tmp_path, db, base_url)
     async with serving(open_store(db)) as origin:
-        await shell.run(printed(await session_page(origin, ID))[0])
+        await run_in_process(printed(await session_page(origin, ID))[0])
         page = await session_page(origin, ID)
     assert (printed(page), "its --base-url again" in page.text) == ([], True)
 
 
-async def decide_for(scheduler, shop, db, shell):
+async def decide_for(scheduler, shop, db, run):
     sent = await scheduler.wait(await scheduler.submit("Go.", session=ID))
     async with serving(open_store(db)) as origin:
-        assert "goes on by itself" in await run_each_kind(origin, shell, db)
+        assert "goes on by itself" in await run_each_kind(origin, run, db)
     assert (await scheduler.wait(sent)).status == "finished"
     assert shop.ran == [(1, "")]
 
 
-async def test_the_commands_for_a_runner_on_postgresql_show_no_password(pg_url, shell):
+async def test_the_commands_for_a_runner_on_postgresql_show_no_password(pg_url, shell, monkeypatch):
+    monkeypatch.setattr("tallyloop.runner.runner.SWEEP_SECONDS", 0.1)
     shell.environment = {"PGPASSWORD": PASSWORD}
     shop = Shop(*CALLS)
     async with Runner(shop.make, store=pg_url) as runner:
-        await decide_for(runner, shop, pg_url, shell)
+        await decide_for(runner, shop, pg_url, shell.run)
 
 
 async def test_a_url_without_its_password_takes_that_of_the_variable(pg_url, monkeypatch):
@@ -137,19 +141,17 @@ async def test_a_url_without_its_password_takes_that_of_the_variable(pg_url, mon
     assert "password" not in other._engine._address.libpq
 
 
-async def test_the_commands_for_a_temporal_worker(temporal, odd_db, shell, monkeypatch):
+async def test_the_commands_for_a_temporal_worker(temporal, odd_db, monkeypatch):
     from tallyloop.temporal import Queue, connect
 
     monkeypatch.setattr("tallyloop.temporal.plugin.SWEEP_SECONDS", 0.1)
     shop = Shop(*CALLS)
     queue = Queue(await connect(temporal.address), uuid.uuid4().hex, store=odd_db)
     async with queue.worker(shop.make):
-        await decide_for(queue, shop, odd_db, shell)
+        await decide_for(queue, shop, odd_db, run_in_process)
 
 
-@slow
-async def test_an_unknown_outcome_gets_a_supply_command(db, shell):
-
+async def test_an_unknown_outcome_gets_a_supply_command(db):
     @tool(timeout=0.01)
     async def send() -> str:
         await asyncio.Event().wait()
@@ -159,7 +161,7 @@ async def test_an_unknown_outcome_gets_a_supply_command(db, shell):
     assert (await session.ask("Go.")).pending[0].wait == "outcome"
     async with serving(open_store(db)) as origin:
         (supply,) = printed(await session_page(origin))
-    await shell.run(supply, stdin="It was sent.")
+    await run_in_process(supply, stdin="It was sent.")
     assert (await session.decisions())[0].result.text == "It was sent."
 
 
