@@ -6,7 +6,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
 MODEL_TESTS := $(wildcard tests/models/test_local*.py)
 
-.PHONY: demo test test-all test-wheel lint format bench evals evals-tool-search evals-whatif crash cluster soak fuzz mutants surface pins
+.PHONY: demo test test-all test-wheel lint format docs bench evals evals-tool-search evals-whatif crash cluster soak fuzz mutants surface pins
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
@@ -34,6 +34,10 @@ lint: $(VENV)/.installed
 format: $(VENV)/.installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+# Builds the manual as a searchable site in build/site, and fails on a broken link.
+docs: $(VENV)/.installed
+	$(BIN)/python -m website
 
 bench: $(VENV)/.installed
 	$(BIN)/python bench/run.py
@@ -70,6 +74,7 @@ mutants: $(VENV)/.installed
 # Records new public names, flags and routes, and rewrites the API reference.
 surface: $(VENV)/.installed
 	$(BIN)/python tests/surface.py
+	$(BIN)/python tests/api_reference.py
 
 # Records the versions now in .venv.
 pins: $(VENV)/.installed

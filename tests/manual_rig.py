@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import dedent
+from typing import NamedTuple
 from urllib.request import ProxyHandler, build_opener
 
 from aiohttp.test_utils import TestClient, TestServer
@@ -15,9 +17,34 @@ from aiohttp.test_utils import TestClient, TestServer
 from tallyloop import Session, Usage
 from tallyloop.testing import Reply, ScriptedModel, call
 
+# The blocks of a release's manual that run as they are.
 BLOCK = re.compile(r"(?<!key -->\n)```(python|sh)\n(.*?)```", re.DOTALL)
 URL = re.compile(r"http://127.0.0.1:\d+")
 INTERPRETERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-ec"]}
+FENCE = re.compile(r"(<!-- needs a key -->\n)?^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
+
+
+class Block(NamedTuple):
+    page: Path
+    language: str
+    code: str
+    needs_a_key: bool
+
+
+def blocks_of(page):
+    found = FENCE.findall(page.read_text("utf-8"))
+    return [Block(page, language, dedent(code), bool(mark)) for mark, language, code in found]
+
+
+def is_only_parsed(block):
+    """Whether it runs `make` or makes an environment, which would fetch or run too much."""
+    return block.language == "sh" and block.code.startswith(("make ", "python3 -m venv "))
+
+
+def environment(**more):
+    """The variables of a reader who has activated the virtual environment."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return os.environ | {"PATH": path} | more
 
 
 def is_runnable(code):
@@ -26,7 +53,7 @@ def is_runnable(code):
 
 
 def run_block(language, code, examples, tmp_path, request):
-    env = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    env = environment()
     if "DATABASE_URL" in code:
         env["DATABASE_URL"] = request.getfixturevalue("pg_url")
     if "worker" in code:
@@ -36,22 +63,21 @@ def run_block(language, code, examples, tmp_path, request):
         shutil.copytree(examples, tmp_path / "examples")
     if code.startswith("tallyloop serve "):
         check_serves(code, examples.parent, env | {"TALLYLOOP_DB": str(tmp_path / "agents.db")})
-        return
+        return None
     if language == "sh":
         env["TALLYLOOP_DB"] = store = str(tmp_path / "agents.db")
         Session(ScriptedModel(["Monday."]), id="ticket-7", store=store).ask_sync("When?")
         code = f"trap 'jobs -p | xargs -r kill' EXIT\n{code}"
     command = [*INTERPRETERS[language], code]
-    done = subprocess.run(
-        command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def check_serves(command, folder, env):
     arguments = ["bash", "-c", f"exec {command.strip()} --port 0"]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(arguments, cwd=folder, env=os.environ | env, **output) as server:
+    with subprocess.Popen(arguments, cwd=folder, env=env, **output) as server:
         try:
             url = next(found[0] for line in server.stdout if (found := URL.search(line)))
             with build_opener(ProxyHandler({})).open(f"{url}/healthz") as response:

@@ -1,42 +1,100 @@
-"""The manual's examples run, unless they need a key, and its links lead somewhere."""
+"""Every code block of the README and the manual runs, and every command that they name exists.
 
+A block runs by itself in an empty folder. One that follows `<!-- needs a key -->` gets a fake
+provider, and those that need more than that have a test each below. The tutorial has its own file.
+"""
+
+import ast
+import asyncio
+import json
 import os
 import re
+import shlex
 import shutil
+import socket
 import subprocess
+import sys
 import tempfile
+import tomllib
+from functools import partial
 
+import api_reference
+import click
 import pytest
-from manual_rig import BLOCK, is_runnable, run_block
+from check_rig import well_behaved
+from manual_rig import blocks_of, environment, is_only_parsed, run_block
+from serve_rig import serving
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCKS = [(page.stem, *block) for page in PAGES for block in BLOCK.findall(page.read_text("utf-8"))]
+from tallyloop import Runner, Session
+from tallyloop.cli.main import cli
+from tallyloop.serve import create_app
+from tallyloop.testing import ScriptedModel, call
+from website.pages import DOCS, FENCED_BLOCK, pages
+
+EXAMPLES = ROOT / "examples"
+PAGES = [ROOT / "README.md", *(page for page in pages() if page.parent != api_reference.FOLDER)]
+BLOCKS = [block for page in PAGES for block in blocks_of(page)]
+# Output, data, and the clients of tests/clients in outline.
+NOT_RUN = {"text", "console", "json", "js", "ts", "tsx"}
+WITH_A_TEST_OF_THEIR_OWN = []
 
 
-def marks_for(code):
-    needs_a_server_or_the_model = re.search("DATABASE_URL|worker|file_agent|refund_agent", code)
-    return [pytest.mark.full] if needs_a_server_or_the_model else []
+def block_with(text):
+    """Returns the code of the one block that has this text, and leaves running it to the caller."""
+    [block] = [each for each in BLOCKS if text in each.code and each.language not in NOT_RUN]
+    WITH_A_TEST_OF_THEIR_OWN.append(block)
+    return block.code
 
 
-EXAMPLES = [
-    pytest.param(language, code, id=f"{page}-{language}", marks=marks_for(code))
-    for page, language, code in BLOCKS
-    if is_runnable(code)
-]
+POSTGRESQL = block_with("initdb")
+CHECK = block_with("tallyloop check --model anthropic:")
+MCP = block_with("tracker.example.com")
+OPENAI_CLIENT = block_with("from openai import OpenAI")
+CURL = block_with("curl -N localhost:8000")
+FASTAPI = block_with("FastAPI(lifespan=agent.lifespan)")
+GUNICORN = block_with("gunicorn service:app")
+
+
+def runs_by_itself(block):
+    is_elsewhere = block in WITH_A_TEST_OF_THEIR_OWN or block.page.parent == DOCS / "tutorial"
+    return block.language not in NOT_RUN and not is_elsewhere and not is_only_parsed(block)
+
+
+def as_parameter(block):
+    is_slow = block.needs_a_key or re.search(
+        "DATABASE_URL|worker|file_agent|refund_agent", block.code
+    )
+    marks = [pytest.mark.full] if is_slow else []
+    return pytest.param(block, id=f"{block.page.stem}-{block.language}", marks=marks)
 
 
 @pytest.mark.timeout(900)  # it may be the first to fetch the local model
-@pytest.mark.parametrize(("language", "code"), EXAMPLES)
-def test_an_example_runs(language, code, tmp_path, request):
-    run_block(language, code, ROOT / "examples", tmp_path, request)
+@pytest.mark.parametrize("block", [as_parameter(each) for each in BLOCKS if runs_by_itself(each)])
+def test_an_example_runs(block, tmp_path, openai, request):
+    assert block.language in ("python", "sh"), "Mark the block as python, sh or text."
+    if block.needs_a_key:
+        provider = openai(lambda seen: "Done.")
+        (tmp_path / "my-project").mkdir()
+    run_block(block.language, block.code, EXAMPLES, tmp_path, request)
+    assert not block.needs_a_key or provider.requests
+
+
+def test_the_examples_in_docstrings_are_python():
+    """They are fragments, which use names that they do not define, so they cannot be run."""
+    blocks = [each for page in api_reference.FOLDER.iterdir() for each in blocks_of(page)]
+    examples = [block for block in blocks if block.language == "python"]
+    assert examples
+    for example in examples:
+        ast.parse(example.code, example.page.name)
+
+
+# Blocks that need more than a fake provider
 
 
 def test_the_manuals_postgresql_server_starts(postgres):
-    [code] = [code for _, _, code in BLOCKS if "initdb" in code]
-    script = (
-        f"""trap 'pg_ctl stop -D ./pgdata' EXIT\n{code}psql "$DATABASE_URL" -Atc 'SELECT 6 * 7'"""
-    )
+    script = f"""trap 'pg_ctl stop -D ./pgdata' EXIT
+        {POSTGRESQL}psql "$DATABASE_URL" -Atc 'SELECT 6 * 7'"""
     # A socket's path must be short, and within reach of the user that the server runs as.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         user = {"user": "nobody"} if os.geteuid() == 0 else {}
@@ -48,10 +106,138 @@ def test_the_manuals_postgresql_server_starts(postgres):
     assert "\n42\n" in done.stdout, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    prose = BLOCK.sub("", page.read_text("utf-8"))
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        text = (page.parent / file if file else page).read_bytes()
-        headings = re.findall(rb"^#+ (.*)", text.replace(b"`", b"").lower(), re.M)
-        assert not anchor or anchor.encode() in [each.replace(b" ", b"-") for each in headings]
+def redirected(code, url):
+    """Puts the address of a test's own server in place of the manual's port 8000."""
+    code, count = re.subn(r"(http://127\.0\.0\.1|localhost):8000", url, code)
+    assert count
+    return code
+
+
+def served_agent(tmp_path):
+    make_session = partial(Session, ScriptedModel(lambda request: "Shipped."))
+    return create_app(Runner(make_session, store=tmp_path / "served.db", name="support"))
+
+
+@pytest.mark.full
+def test_the_manuals_checks_pass(serve, monkeypatch, tmp_path, request):
+    provider = serve(well_behaved)
+    url = provider.base_url.removesuffix("/v1")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up")
+    run_block("sh", redirected(CHECK, url), EXAMPLES, tmp_path, request)
+    assert {seen.json["model"] for seen in provider.requests} == {"claude-sonnet-5", "qwen3"}
+
+
+@pytest.mark.full
+async def test_the_manuals_mcp_servers_offer_their_tools(openai, tmp_path, request):
+    from mcp.server import MCPServer
+
+    tracker = MCPServer("tracker")
+    tracker.add_tool(lambda: "Nothing is due.", name="due")
+    provider = openai([call("tracker_due"), "Nothing."])
+    (tmp_path / ".mcp.json").write_text(json.dumps({"mcpServers": {}}))
+    # `uvx` would download the server that the tests have installed.
+    installed = f"{sys.executable!r}, ['-m', 'mcp_server_time', '--local-timezone', 'UTC']"
+    async with serving(tracker.streamable_http_app()) as served:
+        code = MCP.replace("https://tracker.example.com", served.url)
+        code = code.replace('"uvx", ["mcp-server-time"]', installed)
+        assert "uvx" not in code
+        await asyncio.to_thread(run_block, "python", code, EXAMPLES, tmp_path, request)
+    assert b"get_current_time" in provider.requests[0].body
+    assert b"Nothing is due." in provider.requests[1].body
+
+
+@pytest.mark.full
+async def test_the_manuals_openai_client_gets_an_answer(tmp_path, request):
+    async with serving(served_agent(tmp_path)) as served:
+        code = redirected(OPENAI_CLIENT, served.url)
+        printed = await asyncio.to_thread(run_block, "python", code, EXAMPLES, tmp_path, request)
+    assert printed == "Shipped. 15\n"
+
+
+@pytest.mark.full
+async def test_the_manuals_curl_commands_follow_a_run(tmp_path):
+    async with serving(served_agent(tmp_path)) as served:
+        script = redirected(CURL, served.url)
+        shell = await asyncio.create_subprocess_exec("bash", "-ec", script, stdout=subprocess.PIPE)
+        assert b"Shipped." in await shell.stdout.readuntil(b"run_stopped")
+    await shell.communicate()  # The stream ends with the server.
+    assert shell.returncode == 0
+
+
+@pytest.mark.full
+async def test_the_manuals_mount_in_fastapi_answers(tmp_path):
+    from fastapi import FastAPI
+
+    names = {"FastAPI": FastAPI, "agent": served_agent(tmp_path)}
+    exec(FASTAPI, names)
+    async with serving(names["api"]) as served:
+        assert (await served.get("/agent/healthz")).status == 200
+
+
+@pytest.mark.full
+def test_the_manuals_gunicorn_answers(openai, tmp_path):
+    """All is installed, so `pip` does nothing. curl waits on the socket until it is served."""
+    openai([call("refund", order="7"), "It is refunded."])
+    shutil.copytree(EXAMPLES, tmp_path / "examples")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        commands = redirected(GUNICORN, f"127.0.0.1:{listener.getsockname()[1]}")
+        done = subprocess.run(
+            ["bash", "-ec", f"pip() {{ :; }}\ntrap 'kill $!; wait' EXIT\n{commands}"],
+            cwd=tmp_path,
+            env=environment(GUNICORN_CMD_ARGS=f"--bind fd://{listener.fileno()}"),
+            pass_fds=[listener.fileno()],
+            capture_output=True,
+            text=True,
+        )
+    assert "refunded" in done.stdout, done.stderr
+
+
+# Commands, also those in prose and in blocks that cannot run
+
+
+def commands_in(page):
+    """Returns the words of each line of shell, and of each piece of code in the prose."""
+    lines = []
+    for block in blocks_of(page):
+        if block.language == "sh":
+            lines += block.code.replace("\\\n", " ").splitlines()
+        elif block.language == "console":
+            lines += re.findall(r"^\$ (.*)", block.code, re.MULTILINE)
+    prose = re.sub(FENCED_BLOCK, "", page.read_text("utf-8"), flags=re.MULTILINE)
+    lines += re.findall(r"`([^`]+)`", prose)
+    ours = [line for line in lines if re.match(r"\s*(tallyloop|make|pip install) ", line)]
+    return [shlex.split(re.split(r" [|&<>]", line)[0], comments=True) for line in ours]
+
+
+def unknown_words(command):
+    """Returns the subcommands, flags, targets and extras in a command that do not exist."""
+    program, first, *rest = command
+    if program == "make":
+        targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text("utf-8"), re.MULTILINE)
+        return [word for word in (first, *rest) if word not in targets and "=" not in word]
+    if program == "pip":
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+        named = ",".join(re.findall(r"(?:\.|tallyloop)\[(.+?)\]", " ".join(rest))).split(",")
+        return [extra for extra in named if extra and extra not in project["optional-dependencies"]]
+    if first.startswith("-"):
+        found, rest = cli, [first, *rest]
+    elif not (found := cli.commands.get(first)):
+        return [first]
+    options = found.get_params(click.Context(found))
+    known = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+    flags = [word.partition("=")[0] for word in rest if re.match(r"--?[a-z]", word)]
+    return [flag for flag in flags if flag not in known]
+
+
+def test_what_counts_as_an_unknown_word():
+    assert unknown_words(["tallyloop", "run", "Hi.", "--model=local", "--modle"]) == ["--modle"]
+    assert unknown_words(["tallyloop", "walk"]) == ["walk"]
+    assert unknown_words(["make", "evals", "MODEL=local", "tea"]) == ["tea"]
+    assert unknown_words(["pip", "install", ".[serve,tea]"]) == ["tea"]
+
+
+def test_every_command_flag_target_and_extra_that_is_named_exists():
+    commands = [(page.name, command) for page in PAGES for command in commands_in(page)]
+    assert commands
+    assert [(*each, words) for each in commands if (words := unknown_words(each[1]))] == []

@@ -1,0 +1,1 @@
+"""The manual as a searchable site. `make docs` builds it from the Markdown in docs/."""
