@@ -25,6 +25,11 @@ ENDINGS = {
     "blocked": ("failed", "blocked", "not allowed"),
     "paused": ("paused", "paused", "pay"),
     "paused-below": ("paused", "paused", "pay"),
+    "approved": ("interrupted", "decided", "not been resumed"),
+    "denied": ("interrupted", "decided", "not been resumed"),
+    "approved-below": ("interrupted", "decided", "not been resumed"),
+    "half-approved": ("interrupted", "partly_decided", "a decision on pay"),
+    "died-after-approval": ("interrupted", "interrupted", "no process"),
     "cancelled": ("cancelled", "cancelled", "cancelled"),
     "rewound": ("ready", "ready", ""),
     "forked": ("ready", "ready", ""),
@@ -70,11 +75,30 @@ async def every_ending(db, monkeypatch):
     await run(db, "paused", call("pay"))
     clerk = subagent(ScriptedModel([call("pay")]), name="clerk", description="Pays.", tools=[pay])
     await run(db, "paused-below", call("clerk", task="Pay it."), tools=[clerk])
+    await decided_endings(db, monkeypatch)
     await (await run(db, "cancelled", call("pay"))).abandon()
     await (await run(db, "rewound", Reply("No.", stop=Stop.REFUSAL))).rewind(1)
     await crash(session_of(db, "died-before-a-call"), monkeypatch, saves=1)
     await crash(session_of(db, "died-in-a-call"), monkeypatch, saves=2)
     await stop(await start_hanging(db, "died-in-a-tool"))
+
+
+async def decided_endings(db, monkeypatch):
+    clerk = subagent(ScriptedModel([call("pay")]), name="clerk", description="Pays.", tools=[pay])
+    for id, reply in {
+        "approved": call("pay"),
+        "denied": call("pay"),
+        "approved-below": call("clerk", task="Pay it."),
+        "half-approved": Reply(calls=[call("pay"), call("pay")]),
+        "died-after-approval": call("pay"),
+    }.items():
+        session = await run(db, id, reply, "Paid.", tools=[pay, clerk])
+        decide = session.deny if id == "denied" else session.approve
+        first, *_ = await session.pending()
+        await decide(first.id)
+        async with session:
+            pass  # Opening it records a recovery, which is no sign that anything has run.
+    await crash(session, monkeypatch, saves=2, resume=True)
 
 
 def as_format_1(path):

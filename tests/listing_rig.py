@@ -42,7 +42,7 @@ async def fail(session, prompt="go"):
         await session.ask(prompt)
 
 
-async def crash(session, monkeypatch, prompt="go", saves=1):
+async def crash(session, monkeypatch, prompt="go", saves=1, resume=False):
     """Leave a run as a process does that dies after this many saves."""
     save, count = Lease.save, 0
 
@@ -55,7 +55,7 @@ async def crash(session, monkeypatch, prompt="go", saves=1):
 
     with monkeypatch.context() as patch, suppress(Exception):
         patch.setattr(Lease, "save", dying)
-        await session.ask(prompt)
+        await (session.resume() if resume else session.ask(prompt))
 
 
 async def start_hanging(location, name, **labels):

@@ -84,9 +84,13 @@ async def test_the_list_the_page_and_the_command_agree_on_every_ending(shown_db,
                 assert (badge["data-ending"], badge.get("title", "")) == said
                 assert said[1] in rows.text
                 assert (badge["data-status"] == "finished") == (id == "answered")
-                assert endings(await get(origin, "/session", {"id": id}))[0] == said
+                page = await get(origin, "/session", {"id": id})
+                assert endings(page)[0] == said
+                assert ("not yet resumed" in page.text) == kind.endswith("decided")
             assert sorted(await found(origin, status="failed")) == ["blocked", "overflowed"]
-            assert sorted(await found(origin, status="Paused")) == ["paused", "paused-below"]
+            waiting = ["half-approved", "paused", "paused-below"]
+            assert sorted(await found(origin, status="Paused")) == waiting
+            assert "3 sessions are waiting" in (await get(origin)).text
             assert "3 ended before any call" in (await get(origin)).text
 
 

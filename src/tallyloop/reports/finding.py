@@ -7,7 +7,7 @@ calls have.
 """
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from typing import Literal
 
@@ -90,7 +90,8 @@ async def find_sessions(
         store: The store to read.
         selection: The calls to cover. The default is all of them.
         search: Text that a session's id, or an input or reply in its history, must contain.
-        status: A session's status or the kind of its ending, as `Store.sessions` takes it.
+        status: A session's status or the kind of its ending, as `Store.sessions` takes it. Here
+            "paused" also finds those that are "partly_decided", since they wait for somebody too.
         order: Which comes first: the latest activity, the most tokens, or the highest cost.
         limit: How many sessions to return at most.
         offset: How many to pass over first.
@@ -234,9 +235,11 @@ class _Finder:
         return SessionUsage(heading_of(match), tally_of(row))
 
     def _merged(
-        self, filters: Iterable[SessionFilter], limit: int | None
+        self, filters: Sequence[SessionFilter], limit: int | None
     ) -> Iterator[listing.Match]:
         """Yields the first sessions that pass any of the filters, each of them once."""
+        if self._wanted.status == "paused":
+            filters = [*filters, *(each._replace(status="partly_decided") for each in filters)]
         lists = [listing.matches(self._engine, each, limit, None, self._db) for each in filters]
         merged = heapq.merge(*lists, key=lambda match: match.row.place, reverse=True)
         distinct = (next(same) for _, same in groupby(merged, lambda match: match.row.id))

@@ -5,12 +5,23 @@ from datetime import datetime
 from typing import Any
 
 from tallyloop.core.messages import ToolCall, ToolResult, ToolStatus, Value
-from tallyloop.core.records import Decided, Entry, ToolSettled, ToolWaiting
+from tallyloop.core.records import (
+    Decided,
+    Delegated,
+    Entry,
+    Interrupted,
+    Record,
+    Recovered,
+    ToolSettled,
+    ToolWaiting,
+)
 from tallyloop.core.waiting import Decision, Pending
 from tallyloop.store.ledger import from_ms
 
 # A run that is given up closes its waiting calls with one of these, and nobody has decided that.
 GIVEN_UP = (ToolStatus.NOT_RUN, ToolStatus.UNKNOWN)
+# Merely opening a session can write these, so they are no sign that its run has gone on.
+_RECOVERY_RECORDS = frozenset({Interrupted, Recovered, Delegated})
 
 
 class StoredDecision(Value, frozen=True):
@@ -65,3 +76,38 @@ def stored_decisions(entries: Iterable[Entry]) -> list[StoredDecision]:
                 )
             )
     return decisions
+
+
+class DecisionWatch:
+    """Follows a journal's records, to tell whether the last thing that happened is a decision.
+
+    A state cannot tell: a denial leaves it just as a tool's own result would.
+
+    Args:
+        pending: The calls that waited before the first record that will be added.
+        is_last: Whether a decision was the last thing to happen by then.
+    """
+
+    def __init__(self, pending: Iterable[Pending] = (), is_last: bool = False) -> None:
+        self.is_last = is_last
+        self._waiting = {each.id for each in pending}
+
+    @staticmethod
+    def rules_out(record: Record) -> bool:
+        """Return whether `is_last` is false after this record, whatever came before it."""
+        return type(record) not in (Decided, ToolSettled) and type(record) not in _RECOVERY_RECORDS
+
+    def add(self, record: Record) -> None:
+        # This runs at most commits, and `isinstance` is slow on msgspec's classes.
+        if type(record) is Decided:
+            self.is_last = True
+            self._waiting.discard(record.decision.call)
+        elif type(record) is ToolSettled:
+            result = record.result
+            self.is_last = result.call_id in self._waiting and result.status not in GIVEN_UP
+            self._waiting.discard(result.call_id)
+        elif type(record) is ToolWaiting:
+            self.is_last = False
+            self._waiting.update(each.id for each in record.pending)
+        elif type(record) not in _RECOVERY_RECORDS:
+            self.is_last = False

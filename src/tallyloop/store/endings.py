@@ -1,14 +1,17 @@
 """How a session's last run really ended, which its phase does not say.
 
 A run that hit a limit, or whose model refused, is in the phase "finished" like one that answered.
+One that waits to be resumed after a decision is "interrupted", like one whose process was killed.
 Every list and page takes the difference from here, so that they all agree.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tallyloop.core.messages import Stop, Value
 from tallyloop.core.state import AgentState, Phase
 from tallyloop.core.text import excerpt
+from tallyloop.core.waiting import Pending
 
 _DETAIL_CHARS = 300
 
@@ -16,6 +19,8 @@ _DETAIL_CHARS = 300
 _WORDS = {
     "running": ("Running", ""),
     "interrupted": ("Interrupted", "The run is unfinished, and no process has it open."),
+    "decided": ("Decided", "Every call has been decided, and the run has not been resumed."),
+    "partly_decided": ("Partly decided", "It still waits for a decision on {}."),
     "ready": ("Ready", ""),
     "paused": ("Paused", "It waits for a decision on {}."),
     "finished": ("Finished", ""),
@@ -27,8 +32,10 @@ _WORDS = {
     "refusal": ("Refused", "The model declined to answer, or its provider blocked the reply."),
     "other": ("Stopped early", "The provider ended the reply before the answer was whole."),
 }
-# The kinds that are no status. Each is a case of "finished", "failed" or "cancelled".
-FINER_KINDS = ("blocked", "limit", "max_tokens", "refusal", "other")
+# The kinds that are cases of the status "finished", "failed" or "cancelled".
+STOPPED_KINDS = ("blocked", "limit", "max_tokens", "refusal", "other")
+# The kinds that are cases of the status "interrupted".
+DECIDED_KINDS = ("decided", "partly_decided")
 
 
 class SessionEnding(Value, frozen=True):
@@ -37,7 +44,8 @@ class SessionEnding(Value, frozen=True):
     Attributes:
         kind: The session's status, unless one of these says more: "blocked" by a hook, stopped by
             a "limit", cut off at "max_tokens", a "refusal", or stopped for some "other" reason of
-            the provider's. So it is "finished" only if the answer is whole.
+            the provider's. So it is "finished" only if the answer is whole. If nothing has run
+            since a decision, it is "decided", or "partly_decided" while other calls still wait.
         reason: Why, on one line. It is empty if there is nothing to explain. It may quote an error
             or a hook, so it is for the operator and not for the application's users.
     """
@@ -58,19 +66,22 @@ class RunEnd(NamedTuple):
     detail: str = ""
 
 
-def run_end_of(state: AgentState) -> RunEnd:
-    """Return what a state says of its ending beyond its phase."""
+def run_end_of(state: AgentState, *, ends_with_decision: bool) -> RunEnd:
+    """Return what a state, and the end of its journal, say of its ending beyond its phase."""
+    if state.phase in (Phase.GENERATING, Phase.TOOLS):
+        if not ends_with_decision:
+            return RunEnd()
+        return RunEnd("partly_decided" if state.pending else "decided", _tool_names(state.pending))
     if state.is_blocked:
         return RunEnd("blocked", excerpt(state.run.blocked or "", _DETAIL_CHARS))
     if state.phase is Phase.FAILED:
         return RunEnd(None, excerpt(state.run.failure, _DETAIL_CHARS))
     if state.phase is Phase.PAUSED:
-        tools = dict.fromkeys(pending.call.name for pending in state.pending)
-        return RunEnd(None, excerpt(", ".join(tools), _DETAIL_CHARS))
+        return RunEnd(None, _tool_names(state.pending))
     if state.phase is not Phase.FINISHED or state.run.ends is Stop.END_TURN:
         return RunEnd()
     outcome = state.outcome
-    if outcome is None or outcome.stop not in FINER_KINDS:
+    if outcome is None or outcome.stop not in STOPPED_KINDS:
         return RunEnd("other")
     return RunEnd(str(outcome.stop), excerpt(outcome.limit, _DETAIL_CHARS))
 
@@ -78,6 +89,14 @@ def run_end_of(state: AgentState) -> RunEnd:
 def ending_of(status: str, run_end: RunEnd) -> SessionEnding:
     """Return the ending of a session that has this status."""
     kind = status
-    if run_end.kind in FINER_KINDS and status in (Phase.FINISHED, Phase.FAILED, Phase.CANCELLED):
+    has_stopped = status in (Phase.FINISHED, Phase.FAILED, Phase.CANCELLED)
+    if has_stopped and run_end.kind in STOPPED_KINDS:
         kind = run_end.kind
-    return SessionEnding(kind, _WORDS[kind][1].format(run_end.detail))
+    if status == "interrupted" and run_end.kind in DECIDED_KINDS:
+        kind = run_end.kind
+    _, reason = _WORDS[kind]
+    return SessionEnding(kind, reason.format(run_end.detail))
+
+
+def _tool_names(pending: Sequence[Pending]) -> str:
+    return excerpt(", ".join(dict.fromkeys(each.call.name for each in pending)), _DETAIL_CHARS)

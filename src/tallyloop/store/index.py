@@ -35,7 +35,8 @@ from tallyloop.core.text import excerpt
 from tallyloop.core.waiting import Pending
 from tallyloop.store import callless_runs, sessions
 from tallyloop.store.callless_runs import CalllessRun
-from tallyloop.store.endings import RunEnd, run_end_of
+from tallyloop.store.decisions import DecisionWatch
+from tallyloop.store.endings import DECIDED_KINDS, RunEnd, run_end_of
 from tallyloop.store.engine import Engine
 from tallyloop.store.errors import damaged
 from tallyloop.store.search import searchable
@@ -113,13 +114,11 @@ class Texts:
             self.title = self.title_position = None
 
 
-def standing_of(state: AgentState, updated_at: int) -> Standing:
+def standing_of(state: AgentState, updated_at: int, run_end: RunEnd) -> Standing:
     caps = tuple(state.run.limits.caps) if state.run.limits else ()
     if state.phase in sessions.WORKING_PHASES:
-        return Standing(UNDER_WAY, None, state.labels, state.pending, caps)
-    return Standing(
-        updated_at, str(state.phase), state.labels, state.pending, caps, run_end_of(state)
-    )
+        return Standing(UNDER_WAY, None, state.labels, state.pending, caps, run_end)
+    return Standing(updated_at, str(state.phase), state.labels, state.pending, caps, run_end)
 
 
 class Replayed(NamedTuple):
@@ -128,19 +127,22 @@ class Replayed(NamedTuple):
     state: AgentState
     texts: Texts
     callless_runs: dict[str, CalllessRun]
+    run_end: RunEnd
 
 
 def replay(entries: Iterable[Entry]) -> Replayed:
-    """Fold a whole journal, and gather its texts and its runs that made no call.
+    """Fold a whole journal, and gather its texts, its runs that made no call and its ending.
 
     Texts are taken from the records, because an input in the history may have had a notice added.
     """
     state, texts = AgentState(), Texts()
     runs: dict[str, CalllessRun] = {}
+    decision = DecisionWatch()
     for entry in entries:
         position = len(state.history)
         state = fold((entry,), state)
         callless_runs.note(runs, entry, state)
+        decision.add(entry.record)
         match entry.record:
             case InputAppended(message=message) | Replied(message=message):
                 texts.add(position, message)
@@ -153,7 +155,7 @@ def replay(entries: Iterable[Entry]) -> Replayed:
                 texts.truncate(length)
             case HistoryReplaced(history=history) | Forked(history=history):
                 texts = _texts_of(history)
-    return Replayed(state, texts, runs)
+    return Replayed(state, texts, runs, run_end_of(state, ends_with_decision=decision.is_last))
 
 
 def replay_stored(db: Database, store_name: str, session: str) -> Replayed:
@@ -191,7 +193,8 @@ def follow(
         # A caller of `Lease.save` is storing a finished state's entries a part at a time.
         index_session(db, engine, session)
         return None
-    standing = standing_of(state, entries[-1].at)
+    run_end = run_end_of(state, ends_with_decision=_ends_with_decision(db, key, entries, before))
+    standing = standing_of(state, entries[-1].at, run_end)
     has_texts = not _may_change_texts(entries) or _follow_texts(db, key, state, entries)
     if not (has_texts and callless_runs.follow(db, key, state, entries)):
         index_session(db, engine, session)
@@ -209,13 +212,13 @@ def index_session(db: Transaction, engine: Engine, session: str) -> None:
         StoreDamaged: The journal does not fold. Nothing was written.
     """
     key = sessions.key_of(db, engine.name, session)
-    state, texts, runs = replay_stored(db, engine.name, session)
+    state, texts, runs, run_end = replay_stored(db, engine.name, session)
     updated_at = sessions.column(db, engine.name, session, "updated_at")
     db.execute("UPDATE sessions SET search_id = ? WHERE key = ?", (searchable(session), key))
     _delete_texts(db, key, 0)
     _insert_texts(db, key, texts)
     callless_runs.replace_all(db, key, runs)
-    _write_standing(db, key, standing_of(state, updated_at), had_labels=True)
+    _write_standing(db, key, standing_of(state, updated_at, run_end), had_labels=True)
 
 
 def label_unstarted(db: Transaction, key: int, labels: dict[str, str]) -> None:
@@ -254,6 +257,24 @@ def pending(db: Transaction, store_name: str, session: str) -> tuple[Pending, ..
         if row := db.execute(query, (key,)).fetchone():
             return stored_pending(row[0])
     return fold(sessions.entries(db, store_name, session)).pending
+
+
+def _ends_with_decision(
+    db: Database, key: int, entries: Sequence[Entry], before: Standing | None
+) -> bool:
+    """Return whether nothing has run since a decision. Call it before the index is changed."""
+    if DecisionWatch.rules_out(entries[-1].record):
+        return False
+    if before is None:
+        query = "SELECT pending, end_kind FROM sessions WHERE key = ?"
+        stored, kind = db.execute(query, (key,)).fetchone()
+        waited = stored_pending(stored)
+    else:
+        waited, kind = before.pending, before.run_end.kind
+    decision = DecisionWatch(waited, is_last=kind in DECIDED_KINDS)
+    for entry in entries:
+        decision.add(entry.record)
+    return decision.is_last
 
 
 def _is_input_or_reply(message: Message) -> bool:

@@ -53,8 +53,8 @@ def read_index(db: Transaction, key: int) -> StoredIndex | None:
 
 def check_index(session: str, entries: Sequence[Entry], stored: StoredIndex) -> Iterator[Finding]:
     """Compare the index with a whole and sound journal. No finding quotes what was said."""
-    state, texts, runs = index.replay(entries)
-    standing = index.standing_of(state, stored.updated_at)
+    state, texts, runs, run_end = index.replay(entries)
+    standing = index.standing_of(state, stored.updated_at, run_end)
     labels = {(name, value, standing.active_at) for name, value in standing.labels.items()}
     if not entries:
         labels = stored.labels  # They come from its submissions.

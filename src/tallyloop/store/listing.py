@@ -18,13 +18,14 @@ from tallyloop.core.errors import ConfigError, StoreDamaged
 from tallyloop.core.state import AgentState, Phase
 from tallyloop.core.text import require_name
 from tallyloop.store import index, ledger, search, sessions
-from tallyloop.store.endings import FINER_KINDS, SessionEnding, ending_of, run_end_of
+from tallyloop.store.endings import DECIDED_KINDS, STOPPED_KINDS, RunEnd, SessionEnding, ending_of
 from tallyloop.store.engine import Engine
 from tallyloop.store.filters import Clause, SessionFilter, has_labels, shown
 from tallyloop.store.sessions import STATUSES, UNDER_WAY_STATUSES, SessionInfo
 from tallyloop.store.sql import Database, Transaction, select_in
 
 _MAX_INTEGER = 2**63 - 1
+_UNDER_WAY_KINDS = (*UNDER_WAY_STATUSES, *DECIDED_KINDS)
 # A session whose parent is missing from a damaged store counts as a root, so that it is not hidden.
 _IS_ROOT = "(s.parent IS NULL OR (SELECT 1 FROM sessions p WHERE p.id = s.parent) IS NULL)"
 
@@ -144,11 +145,11 @@ def matches(
     """Yield up to `limit` of the wanted sessions, after an `updated_at` and a `key` if given."""
     sources = [_unindexed(db, wanted, start, limit)]
     if db.format >= index.FIRST_FORMAT:
-        if wanted.status not in UNDER_WAY_STATUSES:
+        if wanted.status not in _UNDER_WAY_KINDS:
             sources.append(_at_rest(wanted).rows(db, start, limit))
         if wanted.status is None:
             sources.append(_under_way(wanted).rows(db, start, limit))
-        elif wanted.status in UNDER_WAY_STATUSES:
+        elif wanted.status in _UNDER_WAY_KINDS:
             # SQL cannot tell which of them are running, so all of them are read.
             sources.append(_under_way(wanted).rows(db, start, None))
     rows = heapq.merge(*sources, key=lambda row: row.place, reverse=True)
@@ -206,7 +207,7 @@ def _at_rest(wanted: SessionFilter) -> _Query:
     query = _indexed(wanted)
     query.order = ("l.active_at", "l.session") if wanted.labels else ("s.active_at", "s.key")
     query.where(f"{query.order[0]} > {index.UNDER_WAY}")
-    if wanted.status in FINER_KINDS:
+    if wanted.status in STOPPED_KINDS:
         query.where("s.end_kind = ?", wanted.status)
     elif wanted.status is not None:
         query.where("s.resting_phase = ?", wanted.status)
@@ -217,6 +218,8 @@ def _under_way(wanted: SessionFilter) -> _Query:
     query = _indexed(wanted)
     table = "l" if wanted.labels else "s"
     query.where(f"{table}.active_at = {index.UNDER_WAY}")
+    if wanted.status in DECIDED_KINDS:
+        query.where("s.end_kind = ?", wanted.status)
     return query
 
 
@@ -230,6 +233,8 @@ def _unindexed(
         query.where("s.active_at IS NULL")
     if wanted.status in STATUSES and wanted.status not in UNDER_WAY_STATUSES:
         query.where("s.phase = ?", wanted.status)
+    elif wanted.status in _UNDER_WAY_KINDS:
+        query.where("s.phase IN (?, ?)", *map(str, sessions.WORKING_PHASES))
     if wanted.labels or wanted.search or wanted.status:
         limit = None
     return [row._replace(is_indexed=False) for row in query.rows(db, start, limit)]
@@ -242,24 +247,28 @@ def _matching(
     for row in rows:
         held = engine.is_held(row.holder, row.lease)
         status = sessions.status_of(Phase(row.phase), held)
-        if wanted.status not in (None, status, *FINER_KINDS):
+        if wanted.status in STATUSES and wanted.status != status:
             continue
-        if row.is_indexed:
-            ending = ending_of(status, index.stored_run_end(row.end_kind, row.end_detail))
-            yield Match(row, held, row.title or "", ending)
-            continue
-        try:
-            state, texts, _ = index.replay_stored(db, engine.name, row.id)
-        except StoreDamaged:
-            # One damaged journal must not hide the other sessions. `audit` reports it.
-            state, texts = AgentState(), index.Texts()
-        ending = ending_of(status, run_end_of(state))
-        if wanted.status not in (None, status, ending.kind):
-            continue
-        searched = (search.searchable(row.id), *texts.by_position.values())
-        has_text = any(wanted.search in text for text in searched)
-        if has_text and has_labels(state.labels, wanted.labels):
-            yield Match(row, held, texts.title or "", ending, state.labels)
+        title, labels = row.title, None
+        run_end = index.stored_run_end(row.end_kind, row.end_detail)
+        if not row.is_indexed:
+            state, texts, _, run_end = _folded(db, engine, row)
+            searched = (search.searchable(row.id), *texts.by_position.values())
+            has_text = any(wanted.search in text for text in searched)
+            if not (has_text and has_labels(state.labels, wanted.labels)):
+                continue
+            title, labels = texts.title, state.labels
+        ending = ending_of(status, run_end)
+        if wanted.status in (None, status, ending.kind):
+            yield Match(row, held, title or "", ending, labels)
+
+
+def _folded(db: Transaction, engine: Engine, row: _Row) -> index.Replayed:
+    try:
+        return index.replay_stored(db, engine.name, row.id)
+    except StoreDamaged:
+        # One damaged journal must not hide the other sessions. `audit` reports it.
+        return index.Replayed(AgentState(), index.Texts(), {}, RunEnd())
 
 
 def _summaries(db: Transaction, matches: Sequence[Match]) -> list[SessionInfo]:

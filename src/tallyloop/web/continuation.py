@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tallyloop import AgentState, Store, StoredDecision
+from tallyloop import AgentState, Store
 from tallyloop.frontend import WITHHELD_URL
-from tallyloop.records import Decided, Interrupted, Recovered, ToolDispatched, ToolSettled
+from tallyloop.records import ToolDispatched
 from tallyloop.runner import RUNNER_NAMESPACE, Inbox
 
 _URL_FLAGS = {"base_url": "--base-url", "fallback_base_url": "--fallback-base-url"}
@@ -81,18 +81,3 @@ async def read_continuation(store: Store, session: str, state: AgentState) -> Co
         return Continuation("program", queue)
     missing = [flag for name, flag in _URL_FLAGS.items() if options.get(name) == WITHHELD_URL]
     return Continuation("command", queue, tuple(missing))
-
-
-async def is_last_event(store: Store, session: str, decision: StoredDecision) -> bool:
-    """Returns whether nothing has run since a decision, so that its run was never interrupted."""
-    for entry in reversed(await store.entries(session)):
-        match entry.record:
-            case Interrupted() | Recovered():
-                continue  # Merely opening the session writes these.
-            case Decided():
-                return True
-            case ToolSettled(result=result):
-                return result == decision.result
-            case _:
-                break
-    return False

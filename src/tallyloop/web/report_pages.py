@@ -1,6 +1,6 @@
 """The pages that cover many sessions. Each fills a template from `tallyloop.reports`."""
 
-from typing import Literal
+from typing import Literal, cast
 
 from aiohttp import web
 
@@ -11,18 +11,30 @@ from tallyloop.web.rendering import render_page
 
 _LINES_PER_PAGE = 50
 _ORDERS = {"cost": "Highest cost", "tokens": "Most tokens"}
-_SESSION_ORDERS: dict[str, Literal["recent", "tokens", "cost"]] = {
-    "recent": "recent",
-    "cost": "cost",
-    "tokens": "tokens",
+_SESSION_ORDERS = {"recent": "Latest"} | _ORDERS
+# The values of `status`, in the order of its menu.
+_ENDING_KINDS = (
+    "paused",
+    "partly_decided",
+    "running",
+    "interrupted",
+    "decided",
+    "failed",
+    "blocked",
+    "cancelled",
+    "ready",
+    "finished",
+    "limit",
+    "max_tokens",
+    "refusal",
+    "other",
+)
+# The menu names each as its badge does, except for those that find sessions with other badges too.
+_STATUSES = {kind: SessionEnding(kind).label for kind in _ENDING_KINDS} | {
+    "paused": "Paused, or still waiting",
+    "interrupted": "Interrupted, or not resumed",
+    "finished": "Finished, in any way",
 }
-_STATUSES = {
-    kind: SessionEnding(kind).label
-    for kind in (
-        *("paused", "running", "interrupted", "failed", "blocked", "cancelled", "ready"),
-        *("finished", "limit", "max_tokens", "refusal", "other"),
-    )
-} | {"finished": "Finished, in any way"}  # As a status, it includes the four endings after it.
 
 
 class ReportPages:
@@ -69,21 +81,21 @@ class ReportPages:
         """Shows one page of the sessions within the filters that match a search and a status."""
         parameters = ("q", "status", "order", "page")
         filters, values = await self._site.begin_live_page(request, parameters)
-        order = _SESSION_ORDERS[filters.choice("order", _SESSION_ORDERS, "recent")]
+        order = filters.choice("order", _SESSION_ORDERS, "recent")
         status = filters.choice("status", _STATUSES, "") if filters["status"] else None
         found = await reports.find_sessions(
             self._store,
             filters.selection,
             search=filters["q"],
             status=status,
-            order=order,
+            order=cast(Literal["recent", "cost", "tokens"], order),
             limit=_LINES_PER_PAGE,
             offset=(filters.page - 1) * _LINES_PER_PAGE,
         )
         values |= {
             "found": found,
             "order": order,
-            "orders": {"recent": "Latest"} | _ORDERS,
+            "orders": _SESSION_ORDERS,
             "chosen_status": status,
             "statuses": _STATUSES,
         }

@@ -13,7 +13,7 @@ from tallyloop.frontend import encode_json
 from tallyloop.web.access import ALLOWS_DECISIONS
 from tallyloop.web.arguments import Argument, editable_text, rows_of
 from tallyloop.web.commands import Commands
-from tallyloop.web.continuation import Continuation, find_owner, is_last_event, read_continuation
+from tallyloop.web.continuation import Continuation, find_owner, read_continuation
 from tallyloop.web.pages import Site
 from tallyloop.web.transcript import ResultLocation, Transcript
 
@@ -98,19 +98,15 @@ class UnfinishedRun:
 
 async def read_run(store: Store, session: str) -> UnfinishedRun | None:
     """Reads the run of a session that owns it, or returns None if that needs nobody."""
-    status = (await reports.session_headings(store, [session]))[session].status
-    if status != "interrupted" and not await store.pending(session):
+    heading = (await reports.session_headings(store, [session]))[session]
+    if heading.status != "interrupted" and not await store.pending(session):
         return None
     decisions = await store.decisions(session)
     state = await store.state(session)
     is_held = await store.read(lambda db: store.is_held(db, session))
     is_paused = state.phase == "paused"
     decided = None
-    if (
-        decisions
-        and not (is_held or is_paused)
-        and await is_last_event(store, session, decisions[-1])
-    ):
+    if decisions and heading.ending.kind in ("decided", "partly_decided"):
         decided = decisions[-1]
     calls = waiting_calls(state.pending, decisions)
     continuation = await read_continuation(store, session, state)

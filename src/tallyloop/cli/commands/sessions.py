@@ -34,7 +34,7 @@ _COLUMNS = (
     "--status",
     metavar="STATUS",
     help="running, interrupted, ready, paused, finished, failed or cancelled; or an ending: "
-    "blocked, limit, max_tokens, refusal or other.",
+    "blocked, limit, max_tokens, refusal, other, decided or partly_decided.",
 )
 @click.option("--search", metavar="TEXT", help="Only with this in the id, a prompt or a reply.")
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="At most this many.")
