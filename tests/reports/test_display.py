@@ -27,10 +27,16 @@ def test_any_label_is_read_as_it_is_written(name, value):
     }
 
 
+@given(st.text("a\\", min_size=1), st.text("a=\\", min_size=1))
+def test_a_backslash_is_an_ordinary_character_unless_the_name_has_an_equals_sign(name, value):
+    assert reports.Selection.parse(labels=[f"{name}={value}"]).labels == {name: value}
+    assert reports.format_label(name, value) == f"{name}={value}"
+
+
 async def test_the_commands_take_a_label_with_an_equals_sign_and_give_local_times(db):
     for id, labels in (("one", {"a=b": "c"}), ("two", {"a": "b=c"})):
         await Session(metered(["hello"]), store=db, id=id, labels=labels).ask("hi")
-    chosen = ("--label", r"a\=b=c", "--db", db)
+    chosen = ("--label", r"=a\=b=c", "--db", db)
     assert [row["id"] for row in json.loads(tallyloop("sessions", "--json", *chosen).stdout)] == [
         "one"
     ]

@@ -94,7 +94,7 @@ async def test_a_label_whose_name_has_an_equals_sign_can_be_chosen(db):
     await labelled(db, "one", **{"a=b": "c"})
     await labelled(db, "two", a="b=c")
     async with serving(open_store(db)) as origin:
-        for text, session in ((r"a\=b=c", "one"), ("a=b=c", "two")):
+        for text, session in ((r"=a\=b=c", "one"), ("a=b=c", "two")):
             assert text in options(await get(origin))
             lines = read_csv((await get(origin, "/export.csv", {"label": text})).text)
             assert [line["session"] for line in lines] == [session]

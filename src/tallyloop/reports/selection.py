@@ -11,8 +11,8 @@ from tallyloop.core.text import excerpt, require_name
 from tallyloop.reports.times import parse_moment, parse_zone
 
 _MAX_LABELS = 64
-# In a label's name, a backslash escapes "=", and backslashes just before that escape each other.
-_EQUALS = re.compile(r"(?<!\\)(\\*)=")
+# A label whose name has "=". No name is empty, so the leading "=" cannot be read in another way.
+_ESCAPED_LABEL = re.compile(r"=(?P<name>(?:[^\\=]|\\.)+)=(?P<value>.*)")
 
 
 class Selection(Value, frozen=True, kw_only=True):
@@ -118,24 +118,23 @@ class Selection(Value, frozen=True, kw_only=True):
 def format_label(name: str, value: str) -> str:
     """Writes a label as the "NAME=VALUE" that `Selection.parse` reads.
 
-    Each "=" in the name gets a backslash before it. Backslashes that come just before an "=" of
-    the name, or at its end, are doubled.
+    If the name has an "=", the text starts with one too, and each "=" and backslash in the name
+    gets a backslash before it.
     """
-    escaped = _EQUALS.sub(r"\1\1\\=", f"{name}=").removesuffix("\\=")
-    return f"{escaped}={value}"
+    if "=" not in name:
+        return f"{name}={value}"
+    escaped = name.replace("\\", "\\\\").replace("=", "\\=")
+    return f"={escaped}={value}"
 
 
 def _split_label(text: str) -> tuple[str, str]:
     """Returns the name and the value that `format_label` was given."""
-    name, start = "", 0
-    for match in _EQUALS.finditer(text):
-        backslashes, is_escaped = divmod(len(match[1]), 2)
-        name += text[start : match.start()] + "\\" * backslashes
-        start = match.end()
-        if not is_escaped:
-            return name, text[start:]
-        name += "="
-    raise ConfigError(f"The label {excerpt(text, 40)!r} has no value. Write it as NAME=VALUE.")
+    if escaped := _ESCAPED_LABEL.fullmatch(text):
+        return re.sub(r"\\(.)", r"\1", escaped["name"]), escaped["value"]
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ConfigError(f"The label {excerpt(text, 40)!r} has no value. Write it as NAME=VALUE.")
+    return name, value
 
 
 def _parse_labels(texts: Iterable[str]) -> dict[str, str]:
