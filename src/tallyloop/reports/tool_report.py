@@ -118,7 +118,7 @@ async def by_tool(
     """Ranks tools by the input that their schemas and results caused in the selected calls.
 
     The ledger cannot answer this, so journals are read, one session at a time. If the selection has
-    over 1,000 sessions or 10,000 calls, up to 60 sessions stand for all of them. Each one's chance
+    over 1,000 sessions or 10,000 calls, up to 300 sessions stand for all of them. Each one's chance
     of being among those is in proportion to its share of the input and of the cost.
 
     Args:
@@ -211,7 +211,7 @@ def _read_sample(
         rows = _own_calls(selection, session, db)
         own = Totals.of(rows)
         weight = sampling.weight_of(own.usage.input_tokens, own.cost, total)
-        stands_for = count / sampling.POINTS * all_weight / weight
+        stands_for = count / points.total() * all_weight / weight
         estimate.add(_shares_of(db, store_name, session, rows), stands_for)
     tools = estimate.scaled_to(total)
     other_tokens = total.usage.input_tokens - sum(tool.input_tokens for tool in tools)

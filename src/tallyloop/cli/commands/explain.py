@@ -33,10 +33,13 @@ _TOOL_COLUMNS = (
 @click.command()
 @click.argument("session", metavar="[ID]", required=False)
 @click.option("--top", type=click.IntRange(min=1), default=15, metavar="N", help="Default: 15.")
+@click.option("--read-all", is_flag=True, help="With no ID: read every session, never a sample.")
 @filter_options
 @db_option
 @json_option
-def explain(session: str | None, top: int, db: str | None, as_json: bool, **filters: Any) -> None:
+def explain(
+    session: str | None, top: int, read_all: bool, db: str | None, as_json: bool, **filters: Any
+) -> None:
     """Rank what caused a session's tokens. With no ID, rank the tools of all sessions.
 
     The filters are for that second form.
@@ -51,7 +54,7 @@ def explain(session: str | None, top: int, db: str | None, as_json: bool, **filt
     selection = Selection.parse(**filters)
     store = open_to_read(db)
     if session is None:
-        report = asyncio.run(by_tool(store, selection))
+        report = asyncio.run(by_tool(store, selection, sample=not read_all))
         if as_json:
             write_json(report.as_dict(), sys.stdout)
         else:
@@ -163,6 +166,7 @@ def _write_tools(report: "ToolReport", top: int) -> None:
     if report.sampled:
         sessions_read = format_count(report.sessions, "session")
         print(
-            f"These are scaled up from a sample of {sessions_read}, chosen by cost and by tokens."
+            f"These are scaled up from a sample of {sessions_read}, chosen by cost and by tokens. "
+            "--read-all reads every session."
         )
     write_caveats(report.total, sys.stdout)
