@@ -8,11 +8,22 @@ import pytest
 from click.testing import CliRunner
 from ending_rig import ENDINGS, NO_MONEY, Blocking, as_format_1, every_ending, overflow, run
 from listing_rig import date_back
-from report_rig import MARKUP, get
+from report_rig import FORMULAS, MARKUP, get, read_csv
 from store_rig import FORMATS, execute, restored
 
-from tallyloop import Limits, Session, SpendingCap, Usage, audit, open_store, subagent
+from tallyloop import (
+    ErrorKind,
+    Limits,
+    ModelError,
+    Session,
+    SpendingCap,
+    Usage,
+    audit,
+    open_store,
+    subagent,
+)
 from tallyloop.cli.commands.sessions import sessions
+from tallyloop.reports import finding
 from tallyloop.testing import Reply, ScriptedModel, call
 from tallyloop.web import serving
 
@@ -130,6 +141,51 @@ async def test_a_search_covers_ids_prompts_replies_and_sub_agents(shown_db):
         for query, cause in (("status=done", "Choose from paused"), ("q=" + "x" * 1001, "Shorten")):
             page = await get(origin, f"/sessions?{query}")
             assert (page.status, cause in page.text) == (400, True)
+
+
+async def test_the_export_of_a_list_has_its_rows_and_no_others(shown_db, monkeypatch):
+    monkeypatch.setattr(finding, "_SESSIONS_PER_READ", 2)
+    await run(shown_db, "hat", prompt="A wool hat")
+    await run(shown_db, "sock", call("pay"), prompt="A wool sock")
+    await run(shown_db, "theirs", call("pay"), prompt="Wool", customer="zed")
+    await run(shown_db, "shoe", call("pay"))
+    await overflow(shown_db)
+    async with serving(open_store(shown_db)) as origin:
+        for query, expected in [
+            ({}, ["hat", "sock", "theirs", "shoe", "overflowed"]),
+            ({"q": "wool", "order": "cost"}, ["hat", "sock", "theirs"]),
+            ({"q": "wool", "status": "Paused", "label": "customer=acme"}, ["sock"]),
+            ({"q": "absent"}, []),
+            ({"status": "failed", "tz": "Asia/Tokyo"}, ["overflowed"]),
+        ]:
+            page = await get(origin, "/sessions", query)
+            [link] = [tag["href"] for tag in page.tags if "download" in tag]
+            export = await get(origin, link)
+            lines = read_csv(export.text)
+            assert [line["session"] for line in lines] == expected
+            assert sorted(listed(page)) == sorted(expected)
+        assert "tallyloop-sessions-failed_" in export.headers["Content-Disposition"]
+        [line] = lines
+        assert (line["calls"], line["ending"], "window" in line["reason"]) == ("0", "failed", True)
+        assert line["updated_at_local"].endswith("+09:00")
+
+        by_session = read_csv((await get(origin, "/export.csv?by=session")).text)
+        lines = {
+            line["session"]: line for line in read_csv((await get(origin, "/sessions.csv")).text)
+        }
+        assert len(by_session) == 4
+        assert all(sums.items() <= lines[sums["session"]].items() for sums in by_session)
+        assert (await get(origin, "/sessions.csv?status=done")).status == 400
+
+
+async def test_a_formula_in_a_title_an_id_or_a_reason_reaches_a_spreadsheet_as_text(db):
+    for formula in FORMULAS:
+        failure = ModelError(formula, ErrorKind.AUTH, turned_away=True)
+        await run(db, formula, failure, prompt=formula)
+    async with serving(open_store(db)) as origin:
+        lines = read_csv((await get(origin, "/sessions.csv")).text)
+    assert [line["title"] for line in lines] == [f"'{formula.strip()}" for formula in FORMULAS]
+    assert not [cell for line in lines for cell in line.values() if cell.startswith(FORMULAS)]
 
 
 async def test_a_title_follows_a_rewind(db):

@@ -21,7 +21,7 @@ from tallyloop.reports.attribution import Explanation, Ranking, Remainder, expla
 from tallyloop.reports.cache_misses import CacheMiss, MissCause
 from tallyloop.reports.caps import CapUsage, cap_usage
 from tallyloop.reports.choices import FilterChoices, filter_choices
-from tallyloop.reports.export import csv_text
+from tallyloop.reports.export import csv_text, sessions_csv_text
 from tallyloop.reports.finding import (
     FoundSessions,
     count_sessions,
@@ -128,6 +128,7 @@ __all__ = [
     "runs_without_calls",
     "series",
     "session_headings",
+    "sessions_csv_text",
     "total",
     "what_if",
 ]

@@ -4,12 +4,16 @@ import csv
 import io
 import unicodedata
 from collections.abc import AsyncIterator, Iterable, Sequence
+from datetime import tzinfo
+from typing import Any
 
 from tallyloop.core import codec
 from tallyloop.core.text import escape_controls
-from tallyloop.core.usage import Usage
+from tallyloop.core.usage import Usage, utc_text
 from tallyloop.reports import queries
+from tallyloop.reports.finding import every_session
 from tallyloop.reports.selection import Selection
+from tallyloop.reports.sessions import SessionUsage
 from tallyloop.store import Store
 
 _TOKEN_COLUMNS = Usage.__struct_fields__
@@ -61,6 +65,18 @@ _CALL_COLUMNS = (
     "agent",
     "searches",
     "started_at_local",
+    "time_zone",
+)
+_SESSION_COLUMNS = (
+    "session",
+    *_SUM_COLUMNS,
+    "parent_session",
+    "status",
+    "ending",
+    "reason",
+    "title",
+    "updated_at",
+    "updated_at_local",
     "time_zone",
 )
 _LINES_PER_PIECE = 500
@@ -117,10 +133,62 @@ async def csv_text(
         sums = [total.as_dict()]
     lines = [columns]
     for fields in sums:
-        fields |= {f"estimated_{name}": count for name, count in fields["estimated_usage"].items()}
-        fields["time_zone"] = str(zone)
+        fields |= _estimated_counts(fields) | {"time_zone": str(zone)}
         lines.append([fields[name] for name in columns])
     yield _to_csv(lines)
+
+
+async def sessions_csv_text(
+    store: Store,
+    selection: Selection | None = None,
+    *,
+    search: str | None = None,
+    status: str | None = None,
+) -> AsyncIterator[str]:
+    """Yields as CSV all the sessions that `find_sessions` finds, oldest first, in pieces.
+
+    A line has the columns of `csv_text` by session, and then the session's parent, status, ending,
+    reason, title and last activity. Formulas are made harmless in the same way.
+
+    Args:
+        store: The store to read.
+        selection: The calls to cover. The default is all of them.
+        search: Text that a session must contain, as for `find_sessions`.
+        status: A status or the kind of an ending, likewise.
+
+    Raises:
+        ConfigError: `search` or `status` is not valid. This is raised before the first piece.
+        UnknownSession: The selection names a session that the store does not have. This too is
+            raised before the first piece.
+        StoreError: The store cannot be read.
+    """
+    zone = (selection or Selection()).zone
+    header: list[Sequence[object]] = [_SESSION_COLUMNS]
+    async for batch in every_session(store, selection, search, status):
+        if lines := header + [_session_line(usage, zone) for usage in batch]:
+            yield _to_csv(lines)
+        header = []
+
+
+def _session_line(usage: SessionUsage, zone: tzinfo) -> list[object]:
+    heading, fields = usage.heading, usage.tally.as_dict()
+    fields |= _estimated_counts(fields) | {
+        "session": heading.id,
+        "parent_session": heading.parent,
+        "status": heading.status,
+        "ending": heading.ending.kind,
+        "reason": heading.ending.reason,
+        "title": heading.title,
+        "updated_at": utc_text(heading.updated_at),
+        "updated_at_local": heading.updated_at.astimezone(zone).isoformat(timespec="milliseconds"),
+        "time_zone": str(zone),
+    }
+    return [fields[name] for name in _SESSION_COLUMNS]
+
+
+def _estimated_counts(sums: dict[str, Any]) -> dict[str, Any]:
+    """Gives each count of a tally's `estimated_usage` a column of its own."""
+    return {f"estimated_{name}": count for name, count in sums["estimated_usage"].items()}
 
 
 def _to_csv(lines: Iterable[Sequence[object]]) -> str:

@@ -7,7 +7,8 @@ calls have.
 """
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import partial
 from itertools import groupby, islice
 from typing import Literal
 
@@ -32,6 +33,7 @@ from tallyloop.store.store import engine_of, read_internal
 MOST_COUNTED_OUTSIDE = 100
 
 _LARGEST_OFFSET = 10**12
+_SESSIONS_PER_READ = 1000
 _SUMS = {"tokens": "sum(input_tokens + output_tokens)", "cost": "sum(cost)"}
 
 _OWN_CALLS = "SELECT {columns} FROM ledger WHERE session = {session} AND {condition}"
@@ -110,8 +112,7 @@ async def find_sessions(
         raise ConfigError(f"There is no order {order!r}. Choose from recent, {', '.join(_SUMS)}.")
     _check_page(limit, offset)
     selected = await checked_selection(store, selection)
-    wanted = checked_filter(None, status, search, subagents=False)
-    wanted = wanted._replace(subagents=bool(wanted.search or selected.session))
+    wanted = _wanted(selected, search, status)
 
     def query(db: Transaction) -> FoundSessions:
         finder = _Finder(db, engine_of(store), selected, wanted)
@@ -125,6 +126,33 @@ async def find_sessions(
     return await read_internal(store, query)
 
 
+async def every_session(
+    store: Store, selection: Selection | None, search: str | None, status: str | None
+) -> AsyncIterator[list[SessionUsage]]:
+    """Yields all that `find_sessions` finds, in batches that each have a snapshot of their own.
+
+    They come in the order in which they were made. In any order that activity changes, a session
+    could pass from a batch that is still to come into one that has been read.
+    """
+    selected = await checked_selection(store, selection)
+    wanted = _wanted(selected, search, status)
+
+    def read_batch(after: int, db: Transaction) -> tuple[list[SessionUsage], int | None]:
+        keys = f"SELECT key FROM sessions WHERE key > ? ORDER BY key LIMIT {_SESSIONS_PER_READ}"
+        (last,) = db.execute(f"SELECT max(key) FROM ({keys}) AS batch", (after,)).fetchone()
+        if last is None:
+            return [], None
+        in_batch = wanted.where(Clause("s.key > ? AND s.key <= ?", (after, last)))
+        finder = _Finder(db, engine_of(store), selected, in_batch)
+        matches = sorted(finder.within("recent", None), key=lambda match: match.row.key)
+        return [finder.line(match) for match in matches], last
+
+    after: int | None = 0
+    while after is not None:
+        lines, after = await read_internal(store, partial(read_batch, after))
+        yield lines
+
+
 async def count_sessions(
     store: Store, selection: Selection | None = None, *, status: str | None = None
 ) -> int:
@@ -136,7 +164,7 @@ async def count_sessions(
         StoreError: The store cannot be read.
     """
     selected = await checked_selection(store, selection)
-    wanted = checked_filter(None, status, None, subagents=bool(selected.session))
+    wanted = _wanted(selected, None, status)
 
     def query(db: Transaction) -> int:
         return sum(
@@ -176,6 +204,11 @@ async def runs_without_calls(store: Store, selection: Selection | None = None) -
     return await read_internal(store, query)
 
 
+def _wanted(selection: Selection, search: str | None, status: str | None) -> SessionFilter:
+    wanted = checked_filter(None, status, search, subagents=False)
+    return wanted._replace(subagents=bool(wanted.search or selection.session))
+
+
 def _check_page(limit: int, offset: int) -> None:
     require_count("limit", limit, least=1)
     if type(offset) is not int or not 0 <= offset <= _LARGEST_OFFSET:
@@ -205,12 +238,13 @@ class _Finder:
         if order in _SUMS:
             total = self._from_calls(_SUMS[order], selection)
             wanted = wanted._replace(rank=Clause(f"coalesce(({total.sql}), -1)", total.parameters))
+        # A session is within the selection either by its calls, or by its labels and activity.
         by_calls = wanted.where(self._has_calls(selection))
         if _needs_a_call(selection):
             return self._merged([by_calls], limit)
         by_activity = wanted._replace(labels=selection.labels).where(self._was_active())
         if not selection.labels:
-            # This spares most sessions a look at their calls.
+            # All that were active are found already, so their calls need not be looked at.
             by_calls = wanted.where(self._was_active().negated(), self._has_calls(selection))
         return self._merged([by_activity, by_calls], limit)
 
