@@ -311,5 +311,7 @@ WRONG_EXITS = "Processes that hung, failed or shared a session"
 AUDIT = "Faults found by `audit`"
 CHANGED_REPLAYS = "Replays that differ, or have an effect or a request"
 VERDICTS = (*JUDGES, WRONG_EXITS, AUDIT, CHANGED_REPLAYS)
+# Only the cases in `trial.py` can have this one.
+DISAGREEING_ENDINGS = "Endings that the list, the page and the command disagree on"
 # Only the cases in `migration.py` can have this one.
 BROKEN_MIGRATIONS = "Stores that a migration changed or left between formats"

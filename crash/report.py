@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from crash.judges import BROKEN_MIGRATIONS, VERDICTS
+from crash.judges import BROKEN_MIGRATIONS, DISAGREEING_ENDINGS, VERDICTS
 from crash.trial import Death, Result
 
 _MOMENTS = ("before a commit", "after a commit", "random", "random, in a commit")
@@ -30,7 +30,8 @@ class Tally:
         )
 
     def tables(self) -> str:
-        counts = ((verdict, self.violations[verdict]) for verdict in (*VERDICTS, BROKEN_MIGRATIONS))
+        names = (*VERDICTS, DISAGREEING_ENDINGS, BROKEN_MIGRATIONS)
+        counts = ((verdict, self.violations[verdict]) for verdict in names)
         verdicts = table(("Verdict", "Count"), counts)
         return "\n\n".join((self._by_family(), self._by_phase(), verdicts))
 

@@ -12,9 +12,17 @@ from typing import Any
 
 from crash import faults as f
 from crash.commits import hook_commits
+from crash.endings import disagreements
 from crash.evidence import gather
 from crash.hooks import SECRET
-from crash.judges import AUDIT, CHANGED_REPLAYS, JUDGES, LEAKED_SECRETS, WRONG_EXITS
+from crash.judges import (
+    AUDIT,
+    CHANGED_REPLAYS,
+    DISAGREEING_ENDINGS,
+    JUDGES,
+    LEAKED_SECRETS,
+    WRONG_EXITS,
+)
 from crash.processes import Child
 from crash.provider import Playwright, serving
 from crash.replays import changed_replays
@@ -163,6 +171,9 @@ class Trial:
         except StoreError as error:
             problems = [str(error)]
         self._result.violations += ((AUDIT, problem) for problem in problems)
+        if not problems:
+            differences = disagreements(self._store.location)
+            self._result.violations += ((DISAGREEING_ENDINGS, each) for each in differences)
 
     def _judged(self) -> Result:
         result, witnesses = self._result, self._witnesses
