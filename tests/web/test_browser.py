@@ -93,7 +93,7 @@ async def test_the_tooltip_opens_by_mouse_and_keyboard_and_a_session_page_works(
         await expect(tip).to_be_hidden()
 
         await page.get_by_role("table").get_by_role("link", name="Why was the shop slow").click()
-        await expect(page.locator(".alert").first).to_contain_text("Needs approval")
+        await expect(page.locator("#waiting")).to_contain_text("Needs approval")
         await expect(page.locator("#calls-chart .bars")).to_have_count(3)
         await expect(await hover_over(page, "calls-chart", 3)).to_contain_text("retry")
         await page.locator("#shares a").first.click()

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from tallyloop import AgentState, Store
 from tallyloop.frontend import WITHHELD_URL
-from tallyloop.records import ToolDispatched
+from tallyloop.records import ToolDispatched, ToolSettled
 from tallyloop.runner import RUNNER_NAMESPACE, Inbox
 
 _URL_FLAGS = {"base_url": "--base-url", "fallback_base_url": "--fallback-base-url"}
