@@ -115,6 +115,8 @@ class _Wave:
         journal.apply_limits(self._runtime.config.limits)  # They bind the batch's sub-agents.
         intent = await self._plan.intent()
         starting = [record.call for record in intent if type(record) is r.ToolDispatched]
+        if starting and self._runtime.suspended:
+            return []  # That happened while a hook was at work. Whoever resumes asks it again.
         if starting:
             await journal.save_intent(intent, cancel)
             return [journal.state.batch[call].call for call in starting]

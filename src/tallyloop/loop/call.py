@@ -16,7 +16,7 @@ from tallyloop.core import records as r
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.defaults import unwrapped
 from tallyloop.core.draft import Draft
-from tallyloop.core.errors import Cancelled, ModelError, describe_error
+from tallyloop.core.errors import Cancelled, ModelError, Suspended, describe_error
 from tallyloop.core.events import DraftDiscarded, GenerationStarted, TextDelta, ThinkingDelta
 from tallyloop.core.messages import AssistantMessage
 from tallyloop.core.protocols import GenerativeModel, spec_of
@@ -83,6 +83,7 @@ class Call:
         Raises:
             OverBudget: The request could pass a limit, so it was not sent.
             WaitTooLong: The model's rate limit lasts too long, so the request was not sent.
+            Suspended: The agent is to start nothing more, so the request was not sent.
             CheckpointError: The row could not be saved, so the request was not sent.
         """
         runtime, state = self._runtime, self._journal.state
@@ -112,6 +113,8 @@ class Call:
         row_fields: dict[str, Any],
     ) -> AssistantMessage | None:
         runtime, journal = self._runtime, self._journal
+        if runtime.suspended:  # That may have happened at any `await` since the step began.
+            raise Suspended("The run was suspended. Resume it to go on.")
         row = self._new_row(request, row_fields)
         emits_events = row.purpose == GENERATION
         opened = r.CallOpened(journal.state.effect.number, row, counted, room)
