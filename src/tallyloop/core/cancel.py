@@ -22,7 +22,7 @@ class CancelToken:
 
     def __init__(self) -> None:
         self._cancelled = False
-        self._children: set[CancelToken] = set()
+        self._children: dict[CancelToken, None] = {}  # Unlike a set, this keeps their order.
         # A signal handler could not safely take a lock, so there is none. `cancel` works on copies.
         self._watches: dict[_Watch, asyncio.AbstractEventLoop] = {}
 
@@ -66,13 +66,13 @@ class CancelToken:
         The child is cancelled before `cancel` returns, or on entry if this token is cancelled
         already.
         """
-        self._children.add(child)
+        self._children[child] = None
         if self._cancelled:
             child.cancel()
         try:
             yield
         finally:
-            self._children.discard(child)
+            self._children.pop(child, None)
 
     def interrupting(self) -> "_Interruption":
         """Return a context manager that interrupts whatever its block awaits on cancellation.

@@ -147,9 +147,9 @@ class Runner(Scheduler):
         tasks = [task for _, task in self._driving.values()]
         if not tasks:
             return
-        _, late = await asyncio.wait(tasks, timeout=self._drain_seconds)
-        for task in late:
-            task.cancel()  # It is left as a crash would leave it.
+        await asyncio.wait(tasks, timeout=self._drain_seconds)
+        for task in tasks:
+            task.cancel()  # One that is still running is left as a crash would leave it.
         await asyncio.wait(tasks)
 
     @property
