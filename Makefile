@@ -6,14 +6,14 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
 MODEL_TESTS := $(wildcard tests/models/test_local*.py)
 
-.PHONY: demo test test-all test-wheel lint format docs bench evals evals-tool-search evals-whatif crash cluster soak fuzz mutants surface pins
+.PHONY: demo test test-all test-wheel lint format docs bench evals evals-tool-search evals-whatif crash cluster soak simulate fuzz mutants surface pins
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
 
 # Hundreds of processes import the source, so it is compiled even if PYTHONDONTWRITEBYTECODE is set.
 test: $(VENV)/.installed-test
-	$(BIN)/python -m compileall -q src crash
+	$(BIN)/python -m compileall -q src crash simulation
 	$(BIN)/python -m pytest --quick $(PARALLEL)
 
 # llama.cpp's threads wait for each other, so its tests get every core to themselves.
@@ -63,6 +63,10 @@ cluster: $(VENV)/.installed
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m soak
+
+# Runs until 100,000 crashes. To choose the run: make simulate SEED=7 CASES=100
+simulate: $(VENV)/.installed-test
+	$(BIN)/python -m simulation $(if $(SEED),--seed=$(SEED)) $(if $(CASES),--cases=$(CASES))
 
 fuzz: $(VENV)/.installed
 	$(BIN)/python -m pytest tests/loop/test_agent_model.py tests/models/test_fuzz.py tests/models/test_event_stream.py --hypothesis-profile=long --timeout=0

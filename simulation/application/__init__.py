@@ -1,0 +1,1 @@
+"""The agent under test, with its tools, its hooks and its provider."""

@@ -1,0 +1,1 @@
+"""The users of the application. They are outside its processes, so no fault strikes them."""

@@ -1,0 +1,92 @@
+"""At the end, holds the ledger against the provider's notes, and against budgets and caps."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from decimal import Decimal
+
+from simulation.application.provider import PRICE
+from simulation.witness import Violation, Witness
+from simulation.world import World
+from tallyloop import CallRow, CallStatus, Phase, Totals, UsageSource, records
+
+_UNITS_PER_DOLLAR = Decimal(10**10)
+
+
+def of_ledger(world: World, rows: list[CallRow]) -> Iterator[Violation]:
+    witness = world.witness
+    if sorted(row.id for row in rows) != sorted(witness.opened):
+        yield Violation("A8", None, "The ledger's rows are not those that were ever opened.")
+        return
+    for row in rows:
+        for guarantee, problem in _of_row(witness, row):
+            yield Violation(guarantee, row.root_session, f"Row {row.id} {problem}.")
+    for cap in world.plan.limits.caps:
+        if (spent := _dollars(rows)) > cap.usd:
+            yield Violation("Caps", None, f"${spent} was spent under a cap of ${cap.usd}.")
+    yield from _of_runs(world, rows)
+
+
+def _of_row(witness: Witness, row: CallRow) -> Iterator[tuple[str, str]]:
+    exchange = witness.exchanges.get(row.id)
+    is_finished = exchange is not None and exchange.is_finished
+    usage = exchange.usage if exchange else None
+    if row.status is CallStatus.OPEN:
+        yield "A1", "is still open"
+    if row.status is CallStatus.OK and not is_finished:
+        yield "A6", "is ok, though its reply did not finish"
+    if row.status in (CallStatus.FAILED, CallStatus.CANCELLED) and is_finished:
+        yield "A5", f"is {row.status}, though its reply finished"
+    if row.source is UsageSource.PROVIDER and row.usage != usage:
+        yield "A3", f"has {row.usage}, and the provider reported {usage}"
+    if row.status is CallStatus.OK and usage and row.source is not UsageSource.PROVIDER:
+        yield "A4", "lacks the counts that the provider reported"
+    if row.source is UsageSource.NONE and exchange and exchange.text:
+        yield "A4", "is booked as free, though the model wrote"
+    cost = PRICE.cost(row.usage)
+    if exchange and row.status is not CallStatus.INTERRUPTED:
+        cost = exchange.billed or cost + PRICE.search_fee(exchange.searches)
+    if _dollars([row]) != cost:
+        yield "A7", f"costs ${_dollars([row])}, and not ${cost}"
+    if row.labels != {"customer": "acme"}:
+        yield "E7", f"has the labels {row.labels}"
+
+
+def _of_runs(world: World, rows: list[CallRow]) -> Iterator[Violation]:
+    """However often it was resumed, a run has kept its limits and has counted all its calls."""
+    witness, limits = world.witness, world.plan.limits
+    rows_by_run = defaultdict(list)
+    for row in rows:
+        if row.purpose != "summary" or not witness.opened[row.id].state.idle:
+            rows_by_run[_topmost_run(witness, row)].append(row)
+    last_states, replies = {}, defaultdict(int)
+    for saved in witness.saved:
+        if saved.session == saved.root and saved.state.phase is not Phase.READY:
+            last_states[saved.state.run.id] = saved
+            if type(saved.record) is records.ToolDispatched:
+                replies[saved.state.run.id, saved.state.effect.number] += 1
+    for run, saved in last_states.items():
+        totals, problem = Totals.of(rows_by_run[run]), None
+        tokens = totals.usage.input_tokens + totals.usage.output_tokens
+        batches = sum(each == run for each, _ in replies)
+        if limits.max_tokens and tokens > limits.max_tokens:
+            problem = f"used {tokens} tokens of {limits.max_tokens}"
+        elif limits.max_cost_usd and _dollars(rows_by_run[run]) > limits.max_cost_usd:
+            problem = f"cost more than ${limits.max_cost_usd}"
+        elif batches > limits.max_rounds:
+            problem = f"ran {batches} batches of tools, and max_rounds is {limits.max_rounds}"
+        elif saved.state.phase is Phase.FINISHED and saved.state.spent.calls < totals.calls:
+            problem = f"counts {saved.state.spent.calls} of its {totals.calls} calls"
+        if problem:
+            yield Violation("E7", saved.root, f"Run {run} {problem}.")
+
+
+def _topmost_run(witness: Witness, row: CallRow) -> str:
+    """A sub-agent's session has the id of the tool call that started it."""
+    saved = witness.opened[row.id]
+    while saved.session != saved.root:
+        saved = witness.replies[saved.session]
+    return saved.state.run.id
+
+
+def _dollars(rows: list[CallRow]) -> Decimal:
+    return sum(row.cost or 0 for row in rows) / _UNITS_PER_DOLLAR

@@ -1,0 +1,102 @@
+"""What must hold of the store once every client has finished."""
+
+import re
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING
+
+from simulation.verdicts import accounting, effects
+from simulation.witness import Violation
+from simulation.world import World
+from tallyloop import ToolStatus, audit, records
+from tallyloop.replay import replay
+from tallyloop.runner import Submission
+
+if TYPE_CHECKING:
+    from simulation.machine.process import Process
+
+# This finds an exception that tallyloop has wrapped, unless it is one that a tool raises here.
+_PYTHON_ERROR = re.compile(r"\b(?!OSError)[A-Z]\w+Error\b")
+
+
+async def of_store(process: "Process") -> None:
+    """Judge the store, as a process that has just started sees it."""
+    world, store = process.world, process.store
+    witness = world.witness
+    [(snapshots,)] = world.disk.rows("SELECT count(DISTINCT session) FROM snapshots")
+    witness.reached["Sessions with a snapshot"] += snapshots
+    witness.judge(effects.of_results(world))
+    witness.judge(accounting.of_ledger(world, await store.calls()))
+    witness.judge(_of_failures(world))
+    for finding in (await audit(store)).findings:
+        witness.judge([Violation("Audit", finding.session, str(finding))])
+    paged = await store.sessions(limit=3)
+    while more := await store.sessions(limit=3, after=paged[-1]):
+        paged += more
+    if sorted((each.id,) for each in paged) != sorted(world.disk.rows("SELECT id FROM sessions")):
+        witness.judge([Violation("L2", None, "Paging skipped or repeated a session.")])
+    for session in await store.sessions(subagents=False):
+        witness.judge([each async for each in _of_session(process, session.id)])
+
+
+async def _of_session(process: "Process", session: str) -> AsyncIterator[Violation]:
+    world, store = process.world, process.store
+    witness = world.witness
+    stored = await store.entries(session)
+    if not stored:
+        if session in witness.latest and session not in witness.erasures:
+            yield Violation("E1", session, "The journal is gone.")
+        return
+    seen = [saved.entry for saved in witness.saved if saved.session == session]
+    if stored != seen[-seen[-1].seq :]:
+        yield Violation("E8", session, "The journal is not what was written.")
+    if not witness.latest[session].state.idle:
+        yield Violation("Ends", session, "Its run has not ended, though its client was told so.")
+    for violation in _of_submissions(world, session, await process.runner.submissions(session)):
+        yield violation
+
+    before = (len(witness.saved), len(witness.exchanges), sum(map(len, witness.effects.values())))
+    report = await replay(store, session, process.config)
+    after = (len(witness.saved), len(witness.exchanges), sum(map(len, witness.effects.values())))
+    witness.reached["Replayed steps"] += report.steps
+    if not report.same:
+        yield Violation("P4", session, str(report))
+    if after != before:
+        yield Violation("P1", session, "Its replay wrote, sent a request or ran a tool.")
+
+
+def _of_submissions(
+    world: World, session: str, submissions: list[Submission]
+) -> Iterator[Violation]:
+    inputs = Counter(
+        saved.record.message.text.partition(".")[0]
+        for saved in world.witness.saved
+        if saved.session == session and type(saved.record) is records.InputAppended
+    )
+    by_key = {submission.key: submission for submission in submissions}
+    for (own_session, key), prompt in world.witness.accepted.items():
+        if own_session != session:
+            continue
+        submission, entered = by_key.get(key), inputs[prompt.partition(".")[0]]
+        if submission is None:
+            yield Violation("S1", session, f"The accepted input {key} is gone.")
+        elif entered > 1 or not (entered or submission.error):
+            yield Violation("S1", session, f"Input {key} entered its session {entered} times.")
+        elif submission.status in ("queued", "running", "paused"):
+            yield Violation("Ends", session, f"Input {key} is still {submission.status}.")
+        elif _PYTHON_ERROR.search(submission.error):
+            yield Violation("Errors", session, f"Input {key} failed: {submission.error}")
+
+
+def _of_failures(world: World) -> Iterator[Violation]:
+    """The loop turns an exception into a failed run or an error result, which could hide a bug."""
+    for saved in world.witness.saved:
+        match saved.record:
+            case records.RunFailed(reason=text):
+                pass
+            case records.ToolSettled(result=result) if result.status is ToolStatus.ERROR:
+                text = result.text
+            case _:
+                continue
+        if _PYTHON_ERROR.search(text):
+            yield Violation("Errors", saved.root, f"{saved.session}#{saved.entry.seq}: {text}")
