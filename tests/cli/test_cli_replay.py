@@ -47,7 +47,7 @@ def test_an_exported_file_replays_with_no_store_and_no_key(tmp_path, db, monkeyp
     printed = command(*export, "[0-9]{16}")
     assert "My card is [redacted]." in printed.out
     assert "--no-files" in printed.err
-    assert "matched nothing" in command(*export, "zebra").err
+    assert "Pattern 2 matched nothing" in command(*export, "card", "--redact", "zebra").err
     assert command(*export, "[0-9]{16}", "--no-files", "-o", "s.jsonl") == ("", "")
     assert "base64" not in Path("s.jsonl").read_text("utf-8")
     assert command("replay", "s.jsonl", "--agent", "agent.py", "--json").json["same"]
@@ -68,6 +68,19 @@ def test_a_replay_can_start_at_the_turn_that_its_report_names(tmp_path):
     replay = ["replay", "s", "--agent", tmp_path / "agent.py"]
     assert "--from-turn 2" in command(*replay, code=5).out
     assert "unchanged" in command(*replay, "--from-turn", 2).out
+
+
+def test_strict_fails_a_replay_that_lacked_deps_and_a_session_that_never_ran_fails(tmp_path):
+    session = Session(ScriptedModel(["Hi."]), id="s", system=lambda c: c.deps, deps="Be kind.")
+    session.ask_sync("Hi.")
+    session.fork_sync("f")
+    agent = tmp_path / "agent.py"
+    agent.write_text("def system(context): return context.deps")
+    assert "agent file" in command("replay", "s", "--agent", agent).out
+    assert "--strict" in command("replay", "s", "--agent", agent, "--strict", code=5).err
+    agent.write_text("def system(context): return context.deps\ndeps = 'Be kind.'")
+    command("replay", "s", "--agent", agent, "--strict")
+    assert "nothing to replay" in command("replay", "f", "--agent", agent, code=1).out
 
 
 def test_a_store_of_format_1_is_replayed_and_exported_without_being_migrated(tmp_path):

@@ -42,7 +42,7 @@ from tallyloop import (
     tool,
     upgrade,
 )
-from tallyloop.replay import read_recording, replay_recording
+from tallyloop.replay import read_recording, redact_patterns, redact_recording, replay_recording
 from tallyloop.testing import Reply, ScriptedModel, call, replay
 
 PAGE = "The old red boat left the harbour at dawn. " * 60
@@ -135,7 +135,8 @@ async def test_p1_an_mcp_server_is_not_started(tmp_path, offline, searches):
     assert (await session.ask("Go.")).pending
     offline()
     report = await unchanged(session, tools=[server(), read])
-    assert skipped(report) == ["The tools of an MCP server or other unopened executor"]
+    unlisted = ["The tools of an MCP server or other unopened executor"]
+    assert skipped(report) == unlisted + (["What a search for tools finds"] if searches else [])
     assert "Tools removed: read" in str(await replayed(session, tools=[server()]))
     assert "Tools removed:" in str(await replayed(session, tools=[read]))
 
@@ -304,6 +305,37 @@ async def test_cleared_results_and_found_tools_replay_and_either_option_is_found
     await plain.ask("Go.")
     assert "added: search_tools" in str(await replayed(plain, context_policy=both))
     assert "(cleared)" in str(await replayed(plain, context_policy=ContextPolicy(keep_results=1)))
+
+
+async def test_a_search_that_now_finds_other_tools_is_found():
+    def named(name, description, **options):
+        return tool(name=name, description=description, **options)(read)
+
+    tools = [named("refund", "Give the money back.", enabled=lambda context: context.deps["pays"])]
+    tools += [named(f"report_{n}", "Show a report.") for n in range(12)]
+    script = [call("search_tools", query="money back 4111"), "Done."]
+    policy = ContextPolicy(tool_search=True)
+    session = new_session(*script, tools=tools, context_policy=policy, deps={"pays": True})
+    await session.ask("Go.")
+    assert skipped(await unchanged(session)) == []
+    assert "What a search for tools finds" in skipped(await unchanged(session, deps=None))
+    recording = await read_recording(session.store, "s")
+    safe = redact_recording(recording, redact_patterns("money back 4111"))
+    assert (await replay_recording(safe, session.config)).same
+
+    rival = named("money_back", "Money back offer.")
+    for change in ({"tools": [*tools, rival]}, {"deps": {"pays": False}}):
+        difference = (await replayed(session, **change)).difference
+        assert (difference.kind, difference.step) == ("tools", 1)
+        assert "search" in difference.summary
+
+
+async def test_a_fork_that_never_ran_says_that_nothing_was_checked():
+    session = new_session("Hi.")
+    await session.ask("Go.")
+    report = await replayed(await session.fork(), system="Another.")
+    assert skipped(report) == ["The whole configuration"]
+    assert "unchanged" not in str(report)
 
 
 async def test_a_session_whose_configuration_changed_midway_says_where():

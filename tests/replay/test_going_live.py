@@ -152,8 +152,13 @@ async def test_a_difference_in_a_subagent_starts_at_the_step_that_called_it(shop
 
     script = [call("stock", item="a"), call("clerk", task="t"), "Helped.", "Done."]
     recording = await shop.record(db, script, config=desk("Old."))
-    report = await go_live(recording, desk("New."), store=db, model=ScriptedModel(["Ok."]))
-    assert report.step == 2
+    model = ScriptedModel([call("clerk", task="t"), "Helped anew.", "Ok."])
+    with pytest.raises(ConfigError, match="Allow clerk"):
+        await go_live(recording, desk("New."), store=db, model=model)
+    report = await go_live(recording, desk("New."), store=db, model=model, allow=["clerk"])
+    assert (report.step, names(report.ran), model.requests[1].system) == (2, ["clerk"], "New.")
+    found = await replay_recording(recording, desk("New."))
+    assert "which clerk ran at turn 1, step 2" in str(found)
 
 
 async def test_the_request_that_failed_can_be_tried_on_another_model(shop, db):
@@ -334,6 +339,7 @@ async def test_a_failure_is_reported_with_the_forks_id(shop, db):
         ({"turn": 0}, ConfigError, "turn"),
         ({"step": 1, "turn": 1}, ConfigError, "not both"),
         ({"step": 1, "allow": [len]}, ConfigError, "name of a tool"),
+        ({"step": 1, "allow": ["refnud"]}, ConfigError, "Did you mean refund"),
         ({"step": 1, "model": None}, ConfigError, "model"),
         ({"step": 1, "id": "s"}, StateError, "exists already"),
     ],

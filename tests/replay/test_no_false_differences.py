@@ -316,3 +316,13 @@ async def test_an_unchecked_enabled_function_hides_no_change_to_its_tools_descri
     store = await recorded(config("Old."), "Done.", deps=SimpleNamespace(is_known=True))
     assert (await replay(store, "s", config("Old."))).same
     assert "Descriptions changed: look" in str(await replay(store, "s", config("New.")))
+
+
+async def test_an_answer_that_no_longer_parses_is_shown_with_the_reason_and_no_old_schema():
+    class Stricter(BaseModel):
+        number: list[int]
+
+    store = await recorded(AgentConfig(output=Order), '{"number": 7}')
+    difference = (await replay(store, "s", AgentConfig(output=Stricter))).difference
+    assert difference.kind == "answer"
+    assert "number" in difference.now.splitlines()[1] and "integer" not in difference.now

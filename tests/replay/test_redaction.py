@@ -358,6 +358,26 @@ async def test_nor_one_that_the_output_cap_or_a_citation_has_split(db):
     assert parts_left(redact_recording(of_records(records.Replied(1, cited)), KEYS)) == []
 
 
+def test_an_escape_in_a_python_repr_does_not_hide_a_secret():
+    reply = AssistantMessage(str({"note": f"key:\n{SECRET}"}))
+    assert parts_left(redact_recording(of_records(records.Replied(1, reply)), KEYS)) == []
+
+
+@pytest.mark.parametrize("pattern", ['"pin":"[^"]*"', r'"pin": "\w+"', r'(?<="pin": ")\w+'])
+def test_a_pattern_can_name_an_argument_by_its_key(pattern):
+    reply = AssistantMessage([call("log_in", user="ann", more={"pin": "hunter2"})])
+    safe = redact_recording(of_records(records.Replied(1, reply)), redact_patterns(pattern))
+    [redacted] = safe.journals["s"][0].record.message.tool_calls
+    assert redacted.arguments == {"user": "ann", "more": {"pin": "[redacted]"}}
+
+
+async def test_a_recording_with_all_its_text_redacted_replays_unchanged(db):
+    config = AgentConfig(system="Be kind.", tools=[charge])
+    recording = await recorded(db, config, [call("charge", card=CARD), "Done."])
+    report = await replay_recording(redact_recording(recording, redact_patterns(".+")), config)
+    assert report.same, str(report)
+
+
 def test_json_stays_json_and_keys_stay_apart():
     arguments = {"a@b.c": 1, "d@e.f": 2, "card": 4111222233334444, "count": 3}
     reply = AssistantMessage([Text(json.dumps(arguments)), call("pay", **arguments)])
@@ -415,6 +435,8 @@ def test_a_wrong_pattern_or_function_is_an_error_that_quotes_no_secret():
     with pytest.raises(ConfigError, match="Pattern 2 is not") as raised:
         redact_patterns("a", f"{SECRET}(")
     assert SECRET not in str(raised.value)
+    with pytest.raises(ConfigError, match="separate arguments"):
+        redact_patterns(["a", "b"])
     for wrong in (lambda text: None, "sk-.*"):
         with pytest.raises(ConfigError, match="function"):
             redact_recording(of_records(records.RunFailed("x")), wrong)

@@ -51,3 +51,7 @@ def test_a_long_difference_is_cut_short_around_the_change():
 def test_control_characters_are_spelled_out():
     report = report_of("plain", "\x1b[2J\u202e\ud800")
     assert r"+\x1b[2J\u202e\ud800" in str(report) and "\x1b" not in str(report)
+
+
+def test_spaces_that_cannot_be_seen_are_spelled_out():
+    assert r"+Be\xa0brief.\x20" in str(report_of("Be brief.", "Be\u00a0brief. "))

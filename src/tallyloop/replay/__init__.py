@@ -16,7 +16,13 @@ from tallyloop.replay.live_report import LiveReport
 from tallyloop.replay.recording import Recording, read_recording
 from tallyloop.replay.redaction import redact_recording
 from tallyloop.replay.redactor import redact_patterns
-from tallyloop.replay.report import Difference, DifferenceKind, ReplayReport, Unchecked
+from tallyloop.replay.report import (
+    Difference,
+    DifferenceKind,
+    ReplayReport,
+    SubagentCall,
+    Unchecked,
+)
 
 __all__ = [
     "Difference",
@@ -24,6 +30,7 @@ __all__ = [
     "LiveReport",
     "Recording",
     "ReplayReport",
+    "SubagentCall",
     "Unchecked",
     "dump_recording",
     "go_live",

@@ -24,6 +24,7 @@ from tallyloop.replay.findings import Finding
 from tallyloop.replay.output_check import note_unknown_type
 from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.runtime import ReplayRuntime
+from tallyloop.replay.search_check import check_search
 from tallyloop.replay.wording import json_text, message_text
 from tallyloop.tools.toolbox import INVALID_ARGUMENTS
 
@@ -288,6 +289,9 @@ async def check_result(
     components = runtime.components
     spec = components.executor_specs().get(call.name)
     if spec is None and any(each.name == call.name for each in components.policy_tools(state)):
+        catalogue = components.catalogue()
+        if catalogue and call.name == catalogue.search_tool.name and result.status is ToolStatus.OK:
+            return await check_search(runtime, catalogue, call, result)
         return None
 
     if slot.running and (finding := _check_arguments(runtime, call, result, record)):

@@ -84,7 +84,8 @@ async def replay_recording(
         raise ConfigError(f"from_turn is {from_turn}, and session {session} ends at turn {turns}.")
 
     config = configured(config, {} if deps is None else {"deps": deps})
-    shared, format = Replay(recording), recording.format
+    shared = Replay(recording)
+    format = recording.format
     notes = shared.notes
     notes.session = session
     if format == 1:
@@ -93,6 +94,9 @@ async def replay_recording(
             "That is the room that each request had, which tools were an MCP server's, whether a "
             "type was the configuration's, and whether a compaction was asked for.",
         )
+    if not any(type(entry.record) is CallOpened for entry in entries):
+        why = "The session has made no request. A fork's or an import's history is not replayed."
+        notes.skip("The whole configuration", why, avoidable=True)
     with notes.quieting_the_log():
         trace, given = _trace_of(session, entries), GivenTypes(output, entries)
         is_subagent = trace.parent_session_id is not None  # Its parent may have had a budget.

@@ -11,19 +11,28 @@ from tallyloop.loop.runtime import LOG
 from tallyloop.replay import variation
 from tallyloop.replay.report import DifferenceKind, Unchecked
 
-NEEDS_DEPS = "It reads `deps`, and none were given. Pass deps= to check it."
+NEEDS_DEPS = "It reads `deps`, and none were given. Pass deps=, or set `deps` in the agent file."
 VARIES = "It differs only in a date, a time or something else that changes from run to run."
 
 
 class Finding(NamedTuple):
-    """A difference, without its place in the session. The fields are those of `Difference`."""
+    """A difference, without its place in the session.
+
+    Attributes:
+        kind: As in `Difference`, and so are `summary`, `recorded` and `now`.
+        seq: The entry that differs. By default it is the first of those that were checked.
+        is_about_settings: Whether it would be found whatever the conversation's text was.
+        unchecked_as: What to list as unchecked if redaction may have caused it. Most kinds have a
+            default for this.
+    """
 
     kind: DifferenceKind
     summary: str
     recorded: str
     now: str
-    seq: int | None = None  # By default it is the first of the entries that were checked.
-    is_about_settings: bool = False  # It would be found whatever the conversation's text was.
+    seq: int | None = None
+    is_about_settings: bool = False
+    unchecked_as: str | None = None
 
 
 class Notes:
@@ -51,12 +60,12 @@ class Notes:
         """All that has been skipped, in the order in which each first came up."""
         return tuple(self._unchecked.values())
 
-    def skip(self, what: str, why: str) -> None:
-        """Note that something is taken from the journal."""
+    def skip(self, what: str, why: str, *, avoidable: bool = False) -> None:
+        """Note that something is taken from the journal. The arguments are as in `Unchecked`."""
         if earlier := self._unchecked.get((what, why)):
             self._unchecked[what, why] = replace(earlier, times=earlier.times + 1)
         else:
-            self._unchecked[what, why] = Unchecked(what, why, self.session, self.step)
+            self._unchecked[what, why] = Unchecked(what, why, self.session, self.step, 1, avoidable)
 
     async def confirmed(
         self, what: str, check: Callable[[], Awaitable[Finding | None]]
@@ -73,7 +82,7 @@ class Notes:
             if finding is None:
                 return None
             if self.lacked_deps:
-                self.skip(what, NEEDS_DEPS)
+                self.skip(what, NEEDS_DEPS, avoidable=True)
                 return None
             again = await check()
         finally:

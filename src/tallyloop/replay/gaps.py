@@ -112,12 +112,21 @@ def filled_in(recorded: Any, now: Any, gaps: Gaps) -> Any:
         others = (key for key in now if key not in recorded)
         pairs = [(key, key if key in now else next(others, None)) for key in recorded]
         return {
-            filled_in(key, other, gaps): filled_in(recorded[key], now.get(other), gaps)
+            _filled_key(key, other, gaps): filled_in(recorded[key], now.get(other), gaps)
             for key, other in pairs
         }
     if isinstance(recorded, list | tuple) and isinstance(now, list | tuple):
         paired = [filled_in(old, new, gaps) for old, new in zip(recorded, now, strict=False)]
         return type(recorded)([*paired, *recorded[len(paired) :]])
+    return recorded
+
+
+def _filled_key(recorded: Any, now: Any, gaps: Gaps) -> Any:
+    """Do `filled_in` for a key, which has a number after it if redaction made it like another."""
+    if isinstance(recorded, str):
+        for key in (recorded, re.sub(r" [0-9]+$", "", recorded)):
+            if key_of(key) in gaps and filled_in(key, now, gaps) == now:
+                return now
     return recorded
 
 

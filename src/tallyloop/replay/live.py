@@ -21,10 +21,11 @@ from tallyloop.core.restriction import ToolRestriction
 from tallyloop.core.state import RunOutcome
 from tallyloop.core.text import require_name
 from tallyloop.loop.ids import new_id, now_ms
+from tallyloop.replay.allowing import refuse_misspelt_names, restriction_for
 from tallyloop.replay.cursor import begins_turn
 from tallyloop.replay.engine import replay_recording
 from tallyloop.replay.live_report import LiveReport
-from tallyloop.replay.points import Point, calls_from, find_point, inputs_from, run_at
+from tallyloop.replay.points import Point, find_point, inputs_from, run_at
 from tallyloop.replay.recording import Recording, read_recording
 from tallyloop.replay.report import Difference
 from tallyloop.session.session import Session
@@ -75,7 +76,8 @@ async def go_live(
 
     Raises:
         ConfigError: There is no such point, or no difference to start from, or the configuration
-            cannot run. No fork was made.
+            cannot run. Or `allow` misspells a tool, or lacks that of the sub-agent which has the
+            difference. No fork was made.
         StateError: A session of that `id` exists.
 
     Example:
@@ -103,7 +105,8 @@ async def go_live(
     config = _with_recorded_settings(configured(config, {}), entries, starts[0])
     if model is not None:
         config = config.replace(model=model)
-    restriction = ToolRestriction(allowed, tuple(calls_from(recording, point)))
+    refuse_misspelt_names(allowed, config, recording)
+    restriction = restriction_for(recording, point, allowed, difference)
     session = Session(config, id=new_id() if id is None else id, store=store, deps=deps)
     async with session.store:
         await _store_fork(session, recording, point, restriction)

@@ -85,6 +85,7 @@ def note_unknown_type(runtime: ReplayRuntime, recorded: OutputFormat | None) -> 
     runtime.notes.skip(
         f"Whether the answer is a valid {recorded.name if recorded else 'value'}",
         "That type was not the configuration's. Pass it as output= to check it.",
+        avoidable=True,
     )
 
 

@@ -76,7 +76,7 @@ def find_point(
     if not points:
         raise ConfigError(f"Session {recording.session} never ran, so it cannot go live.")
     if difference is not None:
-        return _point_of(difference, recording, points)
+        return _point_of(difference, points)
     if turn is not None:
         require_count("turn", turn, least=1)
         found = [point for point in points if point.turn == turn][:1]
@@ -87,34 +87,18 @@ def find_point(
         found = [point for point in points if point.step == step][-1:]
         asked, last = f"step {step}", points[-1].step
     if not found:
-        raise ConfigError(f"Session {recording.session} has no {asked}. Its last is {last}.")
+        problem = f"Session {recording.session} has no {asked}. Its last is {last}."
+        if len(recording.journals) > 1:
+            problem += " Those of its sub-agents do not count."
+        raise ConfigError(problem)
     return found[0]
 
 
-def _point_of(difference: Difference, recording: Recording, points: list[Point]) -> Point:
-    """A difference inside a sub-agent belongs to the step whose reply called that sub-agent."""
-    if difference.session == recording.session:
-        earlier = [p for p in points if (p.turn, p.step) <= (difference.turn, difference.step)]
-        return earlier[-1] if earlier else points[0]
-    for entry in recording.journals[recording.session]:
-        if type(entry.record) is r.ToolDispatched:
-            family = _sessions_below(recording, entry.record.call)
-            if difference.session in family:
-                return [point for point in points if point.seq < entry.seq][-1]
-    raise ConfigError(
-        f"The difference is in session {difference.session}, which no tool call of "
-        f"{recording.session} ran as a sub-agent. Give the step to go live from."
-    )
-
-
-def _sessions_below(recording: Recording, call: str) -> list[str]:
-    """Return the ids of a tool call's sub-agent, if it has one, and of those beneath that."""
-    found = [call] if call in recording.journals else []
-    for session in found:  # The list grows as it is read.
-        records = (entry.record for entry in recording.journals[session])
-        calls = {record.call for record in records if type(record) is r.ToolDispatched}
-        found += sorted((calls & recording.journals.keys()) - set(found))
-    return found
+def _point_of(difference: Difference, points: list[Point]) -> Point:
+    """Return the start of a difference's step, or of the step that called its sub-agent."""
+    place = difference.via[0] if difference.via else difference
+    earlier = [point for point in points if (point.turn, point.step) <= (place.turn, place.step)]
+    return earlier[-1] if earlier else points[0]
 
 
 def inputs_from(entries: Sequence[r.Entry], point: Point) -> list[r.Entry]:

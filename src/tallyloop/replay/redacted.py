@@ -132,7 +132,7 @@ class Redactions:
         """
         if not self._seqs or finding.is_about_settings:
             return False
-        what, why = _FROM_TEXT.get(finding.kind), ""
+        what, why = finding.unchecked_as or _FROM_TEXT.get(finding.kind), ""
         if finding.kind is Kind.OUTPUT and self._is_same_output(parser):
             what, why = "Some words of the answer's schema", "They were redacted."
         elif finding.kind is Kind.EXAMPLES and self._has_prefix and _has_example_files(config):

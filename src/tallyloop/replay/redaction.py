@@ -4,6 +4,7 @@ It walks every field of every record, and takes each string for text unless it i
 id or a setting. A field that is added later is therefore redacted without any change to this file.
 """
 
+import json
 from collections.abc import Iterator
 from enum import Enum
 from functools import cache
@@ -28,13 +29,14 @@ from tallyloop.core.messages import (
     ToolResult,
     ToolSpec,
 )
+from tallyloop.core.output import OutputFormat
 from tallyloop.core.restriction import RecordedCall, ToolRestriction
 from tallyloop.core.usage import CallRow
 from tallyloop.core.view import View
 from tallyloop.core.waiting import Decision
 from tallyloop.replay.gaps import Gap, Gaps, find_gaps, key_of, texts_in
 from tallyloop.replay.recording import Recording
-from tallyloop.replay.redactor import Redact, Redactor
+from tallyloop.replay.redactor import PLACEHOLDER, Redact, Redactor
 
 # The ids that tie records together, and the names and settings that come from the program's code.
 _NOT_TEXT: dict[type, set[str]] = {
@@ -77,7 +79,8 @@ def redact_recording(
     Args:
         recording: The recording, which is left as it is.
         redact: Gets each text, and returns what is to stand in its place. `redact_patterns` makes
-            such a function. It is given keys and numbers in JSON too, each by itself.
+            such a function. It is given keys and numbers in JSON too, each by itself, and each
+            argument as `"key": value`.
         files: False leaves out every image and document. Otherwise images are kept as they are,
             and a document in whose text `redact` finds something is kept as redacted text alone.
 
@@ -226,6 +229,7 @@ class _Walk:
         self._sessions = sessions
         self._keeps_files = keeps_files
         self._is_piece = False
+        self._is_in_schema = False
 
     def record(self, record: r.Record, *, is_piece: bool = False) -> r.Record:
         """Rewrite a record. With `is_piece`, a secret may go on in the reply before or after."""
@@ -260,11 +264,24 @@ class _Walk:
     def _dict(self, value: dict[Any, Any], *, is_json: bool) -> dict[Any, Any]:
         keys = [self._value(key) for key in value]
         items = [self._value(item, is_json=is_json) for item in value.values()]
+        if not self._is_in_schema:
+            items = [self._beside_key(key, item) for key, item in zip(value, items, strict=True)]
         if not _are_same(keys, value):
             keys = _distinct(keys)
         elif _are_same(items, value.values()):
             return value
         return dict(zip(keys, items, strict=True))
+
+    def _beside_key(self, key: Any, item: Any) -> Any:
+        """Return the placeholder for a value that is found only as `"key": value`, or else it."""
+        if not isinstance(key, str) or type(item) not in (str, int, float) or item == PLACEHOLDER:
+            return item
+        key_json, item_json = (json.dumps(each, ensure_ascii=False) for each in (key, item))
+        for separator in (": ", ":"):
+            if not self._text(key_json + separator + item_json).endswith(item_json):
+                # What is found in the value alone has been dealt with, whatever it has become.
+                return PLACEHOLDER if self._text(item_json) == item_json else item
+        return item
 
     def _struct(self, given: msgspec.Struct) -> Any:
         value = self._with_text_joined(given) if isinstance(given, AssistantMessage) else given
@@ -272,6 +289,7 @@ class _Walk:
         changes = {}
         for name, is_json in _text_fields(kind):
             old = getattr(value, name)
+            self._is_in_schema = isinstance(value, ToolSpec | OutputFormat)
             new = self._field(value, name, old, is_json=is_json)
             if new is not old:
                 changes[name] = new

@@ -20,6 +20,7 @@ Redact: TypeAlias = Callable[[str], str]
 PLACEHOLDER = "[redacted]"
 
 _WORD = re.compile(r"\\[nrt]|(\w+)")  # In JSON, the letter of an escape is no part of a word.
+_ESCAPED_SPACE = re.compile(r"(\\[nrt])")
 _JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _JSON_LEAF = re.compile(rf"{_JSON_STRING}|-?[0-9][0-9.eE+-]*")
 # An opening quote that is never closed matches too, so that no text is scanned twice.
@@ -46,6 +47,10 @@ def redact_patterns(*patterns: str | re.Pattern[str]) -> Redact:
     """
     compiled = []
     for number, pattern in enumerate(patterns, start=1):
+        if isinstance(pattern, list | tuple | set):
+            raise ConfigError(
+                "Give the patterns as separate arguments: redact_patterns(*patterns)."
+            )
         try:
             compiled.append(re.compile(pattern))
         except (re.error, TypeError, OverflowError, RecursionError) as error:
@@ -114,6 +119,7 @@ class Redactor:
                 return by_value
         if "\\" in result:
             result = _QUOTED.sub(self._redact_if_escaped, result)
+            result = self._redact_between_escapes(result)
         return result
 
     def _call(self, text: str) -> str:
@@ -123,6 +129,14 @@ class Redactor:
                 f"The function that redacts must return text, not a {type(result).__name__}."
             )
         return str.__str__(result)
+
+    def _redact_between_escapes(self, text: str) -> str:
+        """Redact each line of a `repr`, where the letter of an escape runs into the next word."""
+        parts = _ESCAPED_SPACE.split(text)  # The escapes are at the odd positions.
+        for at in range(2, len(parts), 2):
+            if parts[at]:
+                parts[at] = self._call(parts[at])
+        return "".join(parts)
 
     def _redact_if_escaped(self, match: re.Match[str]) -> str:
         return self._redact_json_leaf(match) if "\\" in match[0] else match[0]

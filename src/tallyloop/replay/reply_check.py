@@ -58,7 +58,9 @@ async def check_reply(runtime: ReplayRuntime, cursor: Cursor) -> Finding | None:
     model = runtime.components.models[-1]
     if isinstance(model, StandInModel) and not model.is_configured:
         # The model's own limit on continuations is not known, so it is whatever it had to be.
-        model.max_truncated_resumes = before.run.truncations + (replied.ends is not Stop.MAX_TOKENS)
+        model.max_truncated_resumes = before.run.truncations
+        if replied.ends is not Stop.MAX_TOKENS:
+            model.max_truncated_resumes += 1
     # Whether a request carries the schema is up to the model, and shows in what followed.
     asked = recorded[-1]
     schema_was_sent = type(asked) is not r.OutputRequested or asked.repair
@@ -120,6 +122,10 @@ def _compared(
     if before.run.output is not None and not replied.message.tool_calls:
         summary = "This answer was invalid, and is now treated otherwise."
         if replied.ends is Stop.END_TURN:
+            # The request for a repair would quote the run's schema, and not today's.
+            is_whole = not before.run.truncations
+            if is_whole and (finding := _check_parses(runtime, before, replied.message.text)):
+                return finding
             summary = f"This answer no longer parses as {runtime.answer_form()[0].name}."
         return Finding(DifferenceKind.ANSWER, summary, was, text)
     return Finding(DifferenceKind.MESSAGES, "Something else follows this reply.", was, text)

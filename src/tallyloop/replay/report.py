@@ -1,11 +1,11 @@
 """What a replay found, as values, as text and as JSON."""
 
 import difflib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
-from tallyloop.core.text import escape_controls
+from tallyloop.core.text import escape_controls, escape_invisible
 from tallyloop.core.usage import Totals
 
 # A diff is worked out for this many lines from the first that differs, since that takes more than
@@ -56,6 +56,21 @@ class DifferenceKind(StrEnum):
 
 
 @dataclass(frozen=True)
+class SubagentCall:
+    """A tool call that ran a sub-agent.
+
+    Attributes:
+        tool: The tool's name.
+        turn: The turn in which it was called, in the session that called it.
+        step: The step at which it was.
+    """
+
+    tool: str
+    turn: int
+    step: int
+
+
+@dataclass(frozen=True)
 class Difference:
     """The first point at which today's configuration departs from a recording.
 
@@ -71,6 +86,7 @@ class Difference:
         recorded: What the journal has there, as text.
         now: What the configuration gives in its place.
         agent: The name of the agent that had the conversation, if it has one.
+        via: If it is in a sub-agent, the calls that lead there from the replayed session.
     """
 
     kind: DifferenceKind
@@ -82,6 +98,7 @@ class Difference:
     recorded: str
     now: str
     agent: str | None = None
+    via: tuple[SubagentCall, ...] = ()
 
     @property
     def diff(self) -> str:
@@ -90,7 +107,8 @@ class Difference:
 
     def as_dict(self) -> dict[str, Any]:
         """Return the fields and `diff` as plain JSON data."""
-        return vars(self) | {"kind": self.kind.value, "diff": self.diff}
+        via = [asdict(call) for call in self.via]
+        return vars(self) | {"kind": self.kind.value, "via": via, "diff": self.diff}
 
     def __str__(self) -> str:
         agent = f", agent {self.agent}" if self.agent else ""
@@ -108,6 +126,7 @@ class Unchecked:
         session: The id of the session in which that first happened.
         step: The step at which it first happened.
         times: How often it happened.
+        avoidable: Whether it only lacked something that the caller can give, such as `deps`.
     """
 
     what: str
@@ -115,6 +134,7 @@ class Unchecked:
     session: str
     step: int
     times: int = 1
+    avoidable: bool = False
 
     def __str__(self) -> str:
         where = f"step {self.step}"
@@ -159,7 +179,7 @@ class ReplayReport:
             "difference": self.difference.as_dict() if self.difference else None,
             "steps": self.steps,
             "totals": self.totals.as_dict(),
-            "unchecked": [dict(vars(each)) for each in self.unchecked],
+            "unchecked": [asdict(each) for each in self.unchecked],
             "stored_format": self.stored_format,
         }
 
@@ -167,16 +187,27 @@ class ReplayReport:
         return self.same
 
     def __str__(self) -> str:
-        if self.difference is None:
-            count = "1 step" if self.steps == 1 else f"{self.steps:,} steps"
-            lines = [f"Session {self.session} replays unchanged: nothing changed in {count}."]
-        else:
-            inside = self.difference.session
-            where = "" if inside == self.session else f" in its sub-agent {inside}"
-            lines = [f"Session {self.session} differs{where}.", str(self.difference)]
+        lines = [self._verdict()]
+        if self.difference is not None:
+            lines.append(str(self.difference))
         if self.unchecked:
             lines += ["", "Not checked:", *(f"- {each}" for each in self.unchecked)]
         return escape_controls("\n".join(lines))
+
+    def _verdict(self) -> str:
+        difference = self.difference
+        if difference is not None and difference.via:
+            first = difference.via[0]
+            return (
+                f"Session {self.session} differs in its sub-agent {difference.session}, "
+                f"which {first.tool} ran at turn {first.turn}, step {first.step}."
+            )
+        if difference is not None:
+            return f"Session {self.session} differs."
+        if not self.totals.calls:
+            return f"Session {self.session} has nothing to replay."
+        count = "1 step" if self.steps == 1 else f"{self.steps:,} steps"
+        return f"Session {self.session} replays unchanged: nothing changed in {count}."
 
     def __repr__(self) -> str:
         found = "unchanged"
@@ -195,7 +226,14 @@ def _unified_diff(recorded: str, now: str) -> str:
 
     end = start + _LINES_COMPARED
     lines = list(difflib.unified_diff(old[start:end], new[start:end], n=_CONTEXT_LINES))[2:]
-    shown = [_shifted(line, start) if line[0] == "@" else _clipped(line, column) for line in lines]
+    shown = []
+    for line in lines:
+        if line.startswith("@"):
+            shown.append(_shifted(line, start))
+        elif line.startswith(" "):
+            shown.append(_clipped(line, column))
+        else:
+            shown.append(_spelled_out(_clipped(line, column)))
     if len(shown) > _LINES_SHOWN or old[end:] != new[end:]:
         shown[_LINES_SHOWN:] = ["(more differences follow)"]
     return "\n".join(["--- recorded", "+++ now", *shown]) if lines else ""
@@ -214,6 +252,12 @@ def _shifted(header: str, lines: int) -> str:
         first, comma, length = each[1:].partition(",")
         ranges.append(f"{each[0]}{int(first) + lines}{comma}{length}")
     return f"@@ {' '.join(ranges)} @@"
+
+
+def _spelled_out(line: str) -> str:
+    """Return a changed line with escapes for what cannot be seen, such as a space at its end."""
+    line = escape_invisible(line)
+    return line[:-1] + r"\x20" if line.endswith(" ") else line
 
 
 def _clipped(line: str, column: int) -> str:

@@ -102,7 +102,7 @@ class ReplayRuntime(Runtime):
     ) -> None:
         self.original = config
         self.notes = notes
-        self._redactions = redactions
+        self.redactions = redactions
         self.limits = config.limits or Limits()
         self.models = Models(config, notes)
         self.subagents: dict[str, AgentConfig] = subagents_in(config.executor)
@@ -163,7 +163,7 @@ class ReplayRuntime(Runtime):
         """Return what the `system` function says, or the recorded text if that proves nothing."""
         function, recorded = self.original.system, self._recorded_system
         assert callable(function)
-        redactions = self._redactions
+        redactions = self.redactions
         marked = redactions.marked(recorded)
         text: Any = None
 

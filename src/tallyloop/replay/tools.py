@@ -26,16 +26,17 @@ class StandInTools(ToolExecutor):
     An MCP server lists its tools only once it is started, and a client's came with its request.
 
     Attributes:
+        executor: The configuration's own tools.
         borrowed: The names of the tools whose descriptions are the journal's.
         has_unlisted: Whether some executor has tools that it would list only if it were entered.
     """
 
     def __init__(self, executor: MinimalExecutor, notes: Notes, redactions: Redactions) -> None:
-        self._executor: ToolExecutor = with_defaults(executor, ToolExecutor)
+        self.executor: ToolExecutor = with_defaults(executor, ToolExecutor)
         self._notes = notes
         self._redactions = redactions
         self._fixed = tools_with_fixed_specs(executor)
-        self._own = tuple(self._executor.specs)
+        self._own = tuple(self.executor.specs)
         self._specs = self._own
         self._recorded = PromptPrefix()
         self._recorded_by_name: dict[str, ToolSpec] = {}
@@ -84,13 +85,13 @@ class StandInTools(ToolExecutor):
 
     @property
     def hosted_tools(self) -> Sequence[HostedTool]:
-        return self._executor.hosted_tools
+        return self.executor.hosted_tools
 
     def refusal(self, call: ToolCall) -> ToolResult | None:
-        return None if call.name in self.borrowed else self._executor.refusal(call)
+        return None if call.name in self.borrowed else self.executor.refusal(call)
 
     async def needs_approval(self, call: ToolCall) -> bool:
-        return await self._executor.needs_approval(call)
+        return await self.executor.needs_approval(call)
 
     async def offer(self, spec: ToolSpec, context: RunContext) -> ToolSpec | None:
         """Return what the tool's functions say, or the recorded offer if they prove nothing."""
@@ -104,7 +105,7 @@ class StandInTools(ToolExecutor):
         async def check() -> Finding | None:
             nonlocal offered
             try:
-                offered = await self._executor.offer(spec, context)
+                offered = await self.executor.offer(spec, context)
                 if offered == recorded:
                     return None
                 now = _offer_text(offered)
@@ -123,6 +124,11 @@ class StandInTools(ToolExecutor):
 
 def _offer_text(spec: ToolSpec | None) -> str:
     return "(not offered)" if spec is None else tool_text(spec)
+
+
+def has_unlisted_tools(executor: MinimalExecutor) -> bool:
+    """Say whether some of these tools would be listed only if their executor were entered."""
+    return any(map(_is_unlisted, executors_in(executor)))
 
 
 def _is_unlisted(executor: MinimalExecutor) -> bool:

@@ -8,6 +8,7 @@ never has to be reproduced, and the rules themselves are the loop's own.
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tallyloop.config.agent_config import AgentConfig
 from tallyloop.context.policy import ContextPolicy
@@ -24,7 +25,7 @@ from tallyloop.replay.output_check import GivenTypes, check_output
 from tallyloop.replay.recording import Recording
 from tallyloop.replay.redacted import Redactions
 from tallyloop.replay.reply_check import check_reply
-from tallyloop.replay.report import Difference, DifferenceKind
+from tallyloop.replay.report import Difference, DifferenceKind, SubagentCall
 from tallyloop.replay.request_check import RequestCheck, note_unsent, preparation_length
 from tallyloop.replay.runtime import ReplayRuntime
 
@@ -212,11 +213,17 @@ class Walk:
             self._notes.skip(
                 f"The sub-agent of {excerpt(tool, 80)}",
                 "Its tool does not declare it. Mark the tool with tool(subagent=CONFIG).",
+                avoidable=True,
             )
             return None
         config = child_config(config, parent.original)
         trace = child_trace(session, self._trace)
-        return await Walk(replay, trace, config, GivenTypes(), is_bound_above=self._binds).run()
+        walk = Walk(replay, trace, config, GivenTypes(), is_bound_above=self._binds)
+        difference = await walk.run()
+        if difference is None:
+            return None
+        caller = SubagentCall(tool, max(self._cursor.turn, 1), self._cursor.replies)
+        return replace(difference, via=(caller, *difference.via))
 
     async def _check_result(self, record: r.ToolSettled) -> Difference | None:
         cursor = self._cursor

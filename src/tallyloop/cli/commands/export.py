@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sys
 from typing import Any
 
@@ -76,11 +77,21 @@ def _export_recording(
     from tallyloop import replay
 
     redact = replay.redact_patterns(*patterns)
+    unmatched = {number: re.compile(pattern) for number, pattern in enumerate(patterns, start=1)}
+
+    def redact_and_note_matches(text: str) -> str:
+        for number, pattern in list(unmatched.items()):
+            if any(match[0] for match in pattern.finditer(text)):
+                del unmatched[number]
+        return redact(text)
+
     recording = asyncio.run(replay.read_recording(store, session_id))
     if patterns:
-        recording = replay.redact_recording(recording, redact)
-        if not recording.redacted:
-            write_warning("The patterns matched nothing, so no text was redacted.")
+        recording = replay.redact_recording(recording, redact_and_note_matches)
+    for number in unmatched:  # The pattern is not quoted, since it may be the secret itself.
+        write_warning(
+            f"Pattern {number} matched nothing. Check the file for what it was to remove."
+        )
     if not files:
         recording = replay.redact_recording(recording, files=False)
     elif patterns and any(not isinstance(f, Document) or f.is_pdf for f in recording.files):

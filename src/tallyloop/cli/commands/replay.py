@@ -34,6 +34,7 @@ _NUMBER = click.IntRange(min=1)
 
 @click.command()
 @click.argument("source", metavar="ID|FILE")
+@click.option("--strict", is_flag=True, help="Also fail if a check lacked something, such as deps.")
 @click.option("--live", is_flag=True, help="Go on with a real model, on a fork. This spends money.")
 @click.option("--from-step", type=_NUMBER, metavar="N", help="With --live, from the Nth reply.")
 @click.option("--from-turn", type=_NUMBER, metavar="N", help="Start at the Nth input.")
@@ -48,6 +49,7 @@ _NUMBER = click.IntRange(min=1)
 @run_options
 def replay(
     source: str,
+    strict: bool,
     live: bool,
     from_step: int | None,
     from_turn: int | None,
@@ -70,6 +72,8 @@ def replay(
 
     if not live and any((from_step, allow, later_inputs, fork)):
         raise click.UsageError("--from-step, --allow, --later-inputs and --fork need --live.")
+    if live and strict:
+        raise click.UsageError("--strict is for a replay without --live.")
     if _names_a_file(source):
         recording, stored_id = load_recording(source), None
     else:
@@ -81,7 +85,7 @@ def replay(
     if not (options.agent or options.mcp or options.workspace or was_made_by_command):
         raise click.UsageError("Pass --agent FILE.py, with the configuration to try.")
     if not live:
-        sys.exit(asyncio.run(_compare(setup, recording, from_turn or 1)))
+        sys.exit(asyncio.run(_compare(setup, recording, from_turn or 1, strict=strict)))
 
     choices = {
         "step": from_step,
@@ -101,13 +105,23 @@ def _names_a_file(source: str) -> bool:
     return ("." in source or os.sep in source) and os.path.exists(source)
 
 
-async def _compare(setup: SessionSetup, recording: "Recording", from_turn: int) -> int:
+async def _compare(
+    setup: SessionSetup, recording: "Recording", from_turn: int, *, strict: bool
+) -> int:
     from tallyloop.replay import replay_recording
 
     async with setup.closing_models():
         report = await replay_recording(recording, setup.config, from_turn=from_turn)
     _write_report(report, setup)
-    return EXIT_DONE if report.same else EXIT_DIFFERS
+    if not report.same:
+        return EXIT_DIFFERS
+    if not report.totals.calls:
+        return EXIT_FAILED  # There was nothing to replay, which must not count as a pass.
+    avoidable = [each.what for each in report.unchecked if each.avoidable]
+    if strict and avoidable:
+        write_warning(f"--strict fails, as these could have been checked: {'; '.join(avoidable)}.")
+        return EXIT_DIFFERS
+    return EXIT_DONE
 
 
 async def _go_live(
