@@ -2,6 +2,10 @@
 
 Replies and tool results come from the journal, so no model is called and no tool runs.
 
+To read the code, start at `walk.py`, which goes through a journal and hands each stretch of it to
+one of the `*_check.py` modules. Those run the loop's own code on the stand-ins of `runtime.py`.
+`file.py`, `redaction.py` and `live.py` are the entry points for exporting and for going live.
+
 Example:
     recording = await read_recording("agents.db", "ticket-7")
     report = await replay_recording(recording, config)

@@ -248,12 +248,12 @@ def _compare_treatments(call: ToolCall, old: _Treatment, new: _Treatment) -> Fin
     if any(_is_invalid(call, result) for result in results):
         kind, summary = DifferenceKind.ARGUMENTS, _arguments_summary(name, new.result)
     elif old.arguments != new.arguments or statuses & {ToolStatus.DENIED, ToolStatus.ERROR}:
-        kind, summary = DifferenceKind.HOOK, f"before_tool now decides otherwise on {name}."
+        kind, summary = DifferenceKind.HOOK, f"before_tool now decides differently on {name}."
     elif not results and Wait.APPROVAL in (old.wait, new.wait):
         needs = "now needs" if new.wait is Wait.APPROVAL else "no longer needs"
         kind, summary = DifferenceKind.APPROVAL, f"This call of {name} {needs} approval."
     else:
-        kind, summary = DifferenceKind.TOOLS, f"This call of {name} is now treated otherwise."
+        kind, summary = DifferenceKind.TOOLS, f"This call of {name} is now treated differently."
         if new.result:
             text += f"\n{new.result.text}"
     return Finding(kind, summary, was, text)

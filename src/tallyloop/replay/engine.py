@@ -100,7 +100,7 @@ async def replay_recording(
     with notes.quieting_the_log():
         trace, given = _trace_of(session, entries), GivenTypes(output, entries)
         is_subagent = trace.parent_session_id is not None  # Its parent may have had a budget.
-        walk = Walk(shared, trace, config, given, is_bound_above=is_subagent)
+        walk = Walk(shared, trace, config, given, parent_has_budget=is_subagent)
         difference = await walk.run(from_turn)
     return ReplayReport(
         session, difference, recording.totals, shared.steps, notes.unchecked, format

@@ -24,7 +24,7 @@ from tallyloop.replay.wording import json_text, message_text
 async def check_input(runtime: ReplayRuntime, record: r.InputAppended) -> Finding | None:
     """Ask the `on_input` hooks about a recorded input."""
     methods = runtime.components.hooks.on_input
-    if gone := _lacking(methods, record.changed_by, "input"):
+    if gone := _check_hooks_remain(methods, record.changed_by, "input"):
         return gone
     later = _after_last_change(methods, record.changed_by, runtime.notes)
     if not later:
@@ -34,7 +34,9 @@ async def check_input(runtime: ReplayRuntime, record: r.InputAppended) -> Findin
     async def ask() -> str:
         return message_text(await hooks.on_input(later, record.message, context, hooks.HookTrail()))
 
-    return await _compared(runtime.notes, "on_input", "input", message_text(record.message), ask)
+    return await _ask_and_compare(
+        runtime.notes, "on_input", "input", message_text(record.message), ask
+    )
 
 
 async def check_result(
@@ -44,7 +46,7 @@ async def check_result(
     methods, notes = runtime.components.hooks, runtime.notes
     thing = f"result of {call.name}"
     in_order = (*methods.on_tool_error, *methods.after_tool)
-    if gone := _lacking(in_order, record.changed_by, thing):
+    if gone := _check_hooks_remain(in_order, record.changed_by, thing):
         return gone
     later = _after_last_change(in_order, record.changed_by, notes)
     if record.withheld:
@@ -66,13 +68,13 @@ async def check_result(
         return _result_text(await hooks.on_result(asked, call, result, context, hooks.HookTrail()))
 
     kinds = "on_tool_error or after_tool" if on_error else "after_tool"
-    return await _compared(notes, kinds, thing, _result_text(result), ask)
+    return await _ask_and_compare(notes, kinds, thing, _result_text(result), ask)
 
 
 async def check_rewritten_answer(runtime: ReplayRuntime, record: r.Replied) -> Finding | None:
     """Ask the `on_answer` hooks about an answer that one of them has put in place of a reply."""
     methods, text = runtime.components.hooks.on_answer, record.message.text
-    if gone := _lacking(methods, record.changed_by, "answer"):
+    if gone := _check_hooks_remain(methods, record.changed_by, "answer"):
         return gone
     later = _after_last_change(methods, record.changed_by, runtime.notes)
     if not later:
@@ -81,7 +83,7 @@ async def check_rewritten_answer(runtime: ReplayRuntime, record: r.Replied) -> F
     async def ask() -> str:
         return await checked_answer(runtime, later, text, CancelToken(), hooks.HookTrail())
 
-    return await _compared(runtime.notes, "on_answer", "answer", text, ask)
+    return await _ask_and_compare(runtime.notes, "on_answer", "answer", text, ask)
 
 
 def check_blocked_answer(runtime: ReplayRuntime, record: r.RunBlocked) -> Finding | None:
@@ -93,7 +95,10 @@ def check_blocked_answer(runtime: ReplayRuntime, record: r.RunBlocked) -> Findin
     return Finding(DifferenceKind.HOOK, summary, f"Blocked: {record.reason}", "(accepted)")
 
 
-def _lacking(methods: Sequence[Method], changed_by: Sequence[str], thing: str) -> Finding | None:
+def _check_hooks_remain(
+    methods: Sequence[Method], changed_by: Sequence[str], thing: str
+) -> Finding | None:
+    """Find a hook that changed the thing in the run, and that the configuration now lacks."""
     if not changed_by:
         return None
     names = [hooks.name_of(method) for method in methods]
@@ -118,9 +123,11 @@ def _after_last_change(
     return methods[last + 1 :]
 
 
-async def _compared(
+async def _ask_and_compare(
     notes: Notes, kind: str, thing: str, recorded: str, ask: Callable[[], Awaitable[str]]
 ) -> Finding | None:
+    """Compare the text that `ask` gets from the hooks of one `kind` with the recorded text."""
+
     async def check() -> Finding | None:
         try:
             now, verb = await ask(), "changes"

@@ -72,7 +72,7 @@ def check_budget(
 
 
 def check_recorded_halt(
-    runtime: ReplayRuntime, recorded: Limits | None, halt: r.RunHalted, *, is_bound_above: bool
+    runtime: ReplayRuntime, recorded: Limits | None, halt: r.RunHalted, *, parent_has_budget: bool
 ) -> Finding | None:
     """Judge a recorded stop for which the loop, apart from its budget, now sees no reason.
 
@@ -80,12 +80,12 @@ def check_recorded_halt(
         runtime: The agent.
         recorded: The limits that the run had.
         halt: The stop.
-        is_bound_above: Whether the run of a parent had a budget.
+        parent_has_budget: Whether the run of a parent had a budget.
     """
     recorded, today = recorded or Limits(), runtime.limits
     old, new = _budget_of(recorded), _budget_of(today)
     still_binds = any(name in new and new[name] <= most for name, most in old.items())
-    if is_bound_above or still_binds or (recorded.caps and today.caps):
+    if parent_has_budget or still_binds or (recorded.caps and today.caps):
         return None
     summary = "The run stopped here at a limit that has been raised or lifted."
     return Finding(DifferenceKind.LIMIT, summary, _stop_text(halt.reason), GOES_ON)

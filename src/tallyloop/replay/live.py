@@ -162,7 +162,7 @@ def _output_for(entries: Sequence[r.Entry], start: r.Entry, output: Any) -> Any:
 def _with_recorded_settings(
     config: AgentConfig, entries: Sequence[r.Entry], start: r.Entry
 ) -> AgentConfig:
-    """An application often gives limits and labels to each session, and they must not be lost."""
+    """Fill in the recorded run's limits and labels, which are often given to each session."""
     run = run_at(entries, start.seq)
     if config.limits is None and run is not None:
         config = config.replace(limits=run.limits)

@@ -83,7 +83,7 @@ class Models:
             self._policy = with_defaults(config.context_policy, ContextGuard)
         self._notes = notes
 
-    def until_a_call(self) -> list[GenerativeModel]:
+    def before_any_call(self) -> list[GenerativeModel]:
         """Return the models to assume while no recorded call has named any."""
         unknown = StandInModel(_Unknown(":"), is_configured=False)
         return [each.as_model() for each in self._configured or [unknown]]

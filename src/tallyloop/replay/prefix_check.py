@@ -15,7 +15,7 @@ _NAMES_LISTED = 5
 
 
 def compare_prefixes(recorded: PromptPrefix, now: PromptPrefix) -> Finding | None:
-    """Return the first thing that a model would read otherwise, if there is any."""
+    """Return the first thing that a model would read differently, if there is any."""
     if recorded.system != now.system:
         summary = "The system prompt has changed."
         return Finding(DifferenceKind.SYSTEM, summary, recorded.system, now.system)
@@ -60,7 +60,7 @@ def _compare_tools(recorded: Sequence[ToolSpec], now: Sequence[ToolSpec]) -> Fin
 
 
 def _schemas_differ(old: ToolSpec, new: ToolSpec) -> bool:
-    """A schema that has not been through the journal may have tuples in place of lists."""
+    """Compare two schemas as JSON, since one that was never stored may have tuples for lists."""
     if old.parameters == new.parameters:
         return False
     return json_text(old.parameters) != json_text(new.parameters)

@@ -97,13 +97,13 @@ def redact_recording(
     pieces = _learn(recording, redactor, names)
 
     sessions = _session_ids(recording, redactor, names)
-    walk = _Walk(redactor.redact, names, sessions, keeps_files=files)
+    rewriter = _RecordRewriter(redactor.redact, names, sessions, keeps_files=files)
     journals, redacted = {}, {}
     for session, entries in recording.journals.items():
         changed = set(recording.redacted.get(session, ()))
         journal = []
         for entry in entries:
-            record = walk.record(entry.record, is_piece=entry.id in pieces)
+            record = rewriter.record(entry.record, is_piece=entry.id in pieces)
             if record is not entry.record:
                 changed.add(entry.seq)
             journal.append(replace(entry, record=record))
@@ -166,11 +166,11 @@ def _learn(recording: Recording, redactor: Redactor, names: set[str]) -> set[str
         redactor.learn(text)
         return text
 
-    walk = _Walk(learn, names, {}, keeps_files=True)
+    rewriter = _RecordRewriter(learn, names, {}, keeps_files=True)
     pieces: set[str] = set()
     for entries in recording.journals.values():
         for entry in entries:
-            walk.record(entry.record)
+            rewriter.record(entry.record)
         for replies in _continued_replies(entries):
             redactor.learn("".join(replies.values()))
             pieces.update(replies)
@@ -218,7 +218,7 @@ class _Rewrite(Protocol):
     def __call__(self, text: str, *, is_piece: bool = False) -> str: ...
 
 
-class _Walk:
+class _RecordRewriter:
     """Rewrites all the text in a record. A value in which nothing changes is returned itself."""
 
     def __init__(

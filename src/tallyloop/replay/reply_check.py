@@ -21,7 +21,9 @@ from tallyloop.replay.runtime import ReplayRuntime
 from tallyloop.replay.wording import message_text
 
 
-class _RecordedGeneration(Generation):
+class _GenerationFromReply(Generation):
+    """Does the part of a generation that follows a reply, and tries no other model."""
+
     async def take(self, reply: AssistantMessage, *, schema_was_sent: bool) -> None:
         """Record what follows from a reply, as if the model had just given it."""
         runtime, cancel = self._runtime, CancelToken()
@@ -67,11 +69,11 @@ async def check_reply(runtime: ReplayRuntime, cursor: Cursor) -> Finding | None:
 
     async def check() -> Finding | None:
         runtime.journal.restore(start)
-        await _RecordedGeneration(runtime).take(message, schema_was_sent=schema_was_sent)
+        await _GenerationFromReply(runtime).take(message, schema_was_sent=schema_was_sent)
         now = runtime.journal.written
         if then_failed and now[:-1] == recorded and type(now[-1]) is r.RunFailed:
             return None  # It was out of retries, and still is.
-        return _compared(runtime, before, recorded, now)
+        return _compare_consequences(runtime, before, recorded, now)
 
     if runtime.components.hooks.on_answer and may_be_answer:
         return await runtime.notes.confirmed("What on_answer decides", check)
@@ -97,7 +99,7 @@ def _with_consequences(cursor: Cursor) -> list[r.Record]:
     return records
 
 
-def _compared(
+def _compare_consequences(
     runtime: ReplayRuntime, before: AgentState, recorded: list[r.Record], now: list[r.Record]
 ) -> Finding | None:
     if now == recorded:
@@ -112,7 +114,7 @@ def _compared(
     is_rewritten = type(new) is r.Replied and new.rewritten
     failed_hook = type(new) is r.RunFailed and runtime.components.hooks.on_answer
     if is_rewritten or failed_hook or any(isinstance(each, hooked) for each in recorded + now):
-        summary = "on_answer now decides otherwise on this answer."
+        summary = "on_answer now decides differently on this answer."
         return Finding(DifferenceKind.HOOK, summary, was, text)
     if len(ends) > 1 and not ends.isdisjoint((Stop.LIMIT, Stop.MAX_TOKENS)):
         summary = "A limit now stops the run at this reply."
@@ -120,7 +122,7 @@ def _compared(
             summary = "The run stopped at this reply, at a limit that has been raised or lifted."
         return Finding(DifferenceKind.LIMIT, summary, was, text)
     if before.run.output is not None and not replied.message.tool_calls:
-        summary = "This answer was invalid, and is now treated otherwise."
+        summary = "This answer was invalid, and is now treated differently."
         if replied.ends is Stop.END_TURN:
             # The request for a repair would quote the run's schema, and not today's.
             is_whole = not before.run.truncations

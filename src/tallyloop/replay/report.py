@@ -1,6 +1,7 @@
 """What a replay found, as values, as text and as JSON."""
 
 import difflib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
@@ -25,10 +26,10 @@ class DifferenceKind(StrEnum):
         EXAMPLES: The examples that precede the history.
         TOOLS: A tool was added or removed, or has another description, schema or way of running.
         ARGUMENTS: A recorded call's arguments no longer validate, or now do.
-        HOOK: A hook decides otherwise.
+        HOOK: A hook decides differently.
         APPROVAL: A call now waits for a person, or no longer does.
-        CUT: A message is shortened otherwise.
-        COMPACTION: Older messages are compacted otherwise, or the request no longer fits.
+        CUT: A message is shortened differently.
+        COMPACTION: Older messages are compacted differently, or the request no longer fits.
         MESSAGES: The request has other messages, as from a history filter or a notice.
         LIMIT: A limit now stops the run, or no longer does.
         FINAL: A tool's result now ends the run, or no longer does.
@@ -239,7 +240,7 @@ def _unified_diff(recorded: str, now: str) -> str:
     return "\n".join(["--- recorded", "+++ now", *shown]) if lines else ""
 
 
-def common_length(first: str | list[str], second: str | list[str]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Return how many items the two have in common at their start."""
     unequal = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(unequal, min(len(first), len(second)))

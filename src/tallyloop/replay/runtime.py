@@ -22,7 +22,7 @@ from tallyloop.loop.journal import Journal
 from tallyloop.loop.runtime import Runtime
 from tallyloop.replay.findings import Finding, Notes
 from tallyloop.replay.models import Models
-from tallyloop.replay.redacted import Redactions
+from tallyloop.replay.redaction_check import Redactions
 from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.tools import StandInTools
 from tallyloop.tools.toolbox import as_executor, subagents_in
@@ -47,11 +47,13 @@ class ScratchJournal(Journal):
 
 
 class _RecordedBudget(Budget):
+    """A budget whose clock stands at the recorded time."""
+
     def seconds_at_work(self) -> float:
         return self._journal.state.active_ms / 1000
 
 
-class _PartlyListed(Components):
+class _PartlyListedComponents(Components):
     """Components under tool search, when some of the tools that were searched are not listed now.
 
     Which of them a request has room for depends on them all, so that is taken from the journal.
@@ -127,8 +129,8 @@ class ReplayRuntime(Runtime):
         self.given = root
         policy = self.components.policy
         if policy and policy.tool_search and self.advertiser.has_unlisted:
-            self.components = _PartlyListed(harmless)
-        self.components.models = self.models.until_a_call()
+            self.components = _PartlyListedComponents(harmless)
+        self.components.models = self.models.before_any_call()
         self.journal = ScratchJournal(AgentState(), trace, self)
         self.budget = _RecordedBudget(self.journal)
 
@@ -151,7 +153,7 @@ class ReplayRuntime(Runtime):
         self._recorded_system, self._recorded_tools = recorded.system, recorded.tools
         self.tools.expect(recorded, has_marks=format > 1)
         self.advertiser.expect(recorded, has_marks=format > 1)
-        if isinstance(self.components, _PartlyListed):
+        if isinstance(self.components, _PartlyListedComponents):
             self.components.recorded = recorded
 
     def is_approval_changed(self, tool: str) -> bool:
@@ -201,7 +203,7 @@ class ReplayRuntime(Runtime):
         return self.run_labels
 
     def answer_form(self) -> tuple[output.OutputFormat, output.OutputParser | None]:
-        """An answer must suit today's type, even if the run was given another schema."""
+        """Return today's type, which an answer must suit even if the run had another schema."""
         if self.run_parser is None:
             return super().answer_form()
         return self.run_parser.format, self.run_parser

@@ -13,7 +13,7 @@ from tallyloop.core.messages import PromptPrefix, ToolCall, ToolResult, ToolSpec
 from tallyloop.core.output import ANSWER_TOOL
 from tallyloop.core.protocols import MinimalExecutor, ToolExecutor
 from tallyloop.replay.findings import Finding, Notes
-from tallyloop.replay.redacted import Redactions
+from tallyloop.replay.redaction_check import Redactions
 from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.wording import tool_text
 from tallyloop.tools.discovered import DiscoveredTools

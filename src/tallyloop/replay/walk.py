@@ -22,11 +22,12 @@ from tallyloop.replay import batch_check, hook_check
 from tallyloop.replay.cursor import Cursor, begins_turn
 from tallyloop.replay.findings import Finding, Notes
 from tallyloop.replay.output_check import GivenTypes, check_output
+from tallyloop.replay.preparation import preparation_length
 from tallyloop.replay.recording import Recording
-from tallyloop.replay.redacted import Redactions
+from tallyloop.replay.redaction_check import Redactions
 from tallyloop.replay.reply_check import check_reply
 from tallyloop.replay.report import Difference, DifferenceKind, SubagentCall
-from tallyloop.replay.request_check import RequestCheck, note_unsent, preparation_length
+from tallyloop.replay.request_check import RequestCheck, note_unsent
 from tallyloop.replay.runtime import ReplayRuntime
 
 
@@ -53,7 +54,7 @@ class Walk:
         trace: The ids of the session.
         config: Today's configuration of the session's first agent.
         given: The types that were passed to `ask`.
-        is_bound_above: Whether the run of a parent had a budget.
+        parent_has_budget: Whether the run of a parent had a budget.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Walk:
         config: AgentConfig,
         given: GivenTypes,
         *,
-        is_bound_above: bool = False,
+        parent_has_budget: bool = False,
     ) -> None:
         if config.context_policy is None:  # This is what a session does.
             config = config.replace(context_policy=ContextPolicy())
@@ -78,8 +79,10 @@ class Walk:
         self._redactions = Redactions(
             replay.recording, trace.session_id, self._cursor, replay.notes
         )
-        self._requests = RequestCheck(self._cursor, self._redactions, is_bound_above=is_bound_above)
-        self._binds = is_bound_above or _has_budget(self._cursor.entries)
+        self._requests = RequestCheck(
+            self._cursor, self._redactions, parent_has_budget=parent_has_budget
+        )
+        self._is_under_budget = parent_has_budget or _has_budget(self._cursor.entries)
         # A changed schema is reported at the end of its run, unless an answer no longer parses.
         self._changed_output: Difference | None = None
 
@@ -92,15 +95,15 @@ class Walk:
             if self._changed_output and (begins_turn(record) or type(record) is r.RunStarted):
                 break
             difference = await self._check_next(record)
-            if difference and (
-                difference.kind is DifferenceKind.ANSWER or not self._changed_output
-            ):
-                return difference
-            if difference:
-                break
+            if difference is None:
+                continue
+            if difference.kind is DifferenceKind.ANSWER:
+                return difference  # It says more than the change of schema that caused it.
+            return self._changed_output or difference
         return self._changed_output
 
     def _pass_turns(self, turns: int) -> None:
+        """Move the cursor past the first turns, and check nothing in them."""
         cursor = self._cursor
         while (record := cursor.peek()) is not None:
             if cursor.turn == turns and begins_turn(record):
@@ -131,7 +134,7 @@ class Walk:
                 return await self._check_request(length)
             is_about_reply = isinstance(cursor.peek(-1), r.Replied | r.AnswerRejected)
             if type(record) is r.RunFailed and not (state.effect.attempts or is_about_reply):
-                self._begin(cursor.replies + 1)
+                self._note_place(cursor.replies + 1)
                 note_unsent(self._notes)
         if state.phase is Phase.TOOLS and (length := batch_check.wave_length(cursor)):
             return await self._check_wave(length)
@@ -140,7 +143,7 @@ class Walk:
             if slot and (slot.running or slot.pending):
                 return await self._check_result(record)
         if type(record) is r.Delegated and not self._replay.recording.journals.get(record.call):
-            self._begin(cursor.replies)
+            self._note_place(cursor.replies)
             why = "Its session has been forgotten, or was not one of `run_subagent`."
             self._notes.skip(f"The agent inside {self._name_of(record.call)}", why)
         cursor.advance()
@@ -148,22 +151,22 @@ class Walk:
 
     async def _check_input(self, record: r.InputAppended) -> Difference | None:
         cursor = self._cursor
-        runtime = self._begin(cursor.replies + 1)
+        runtime = self._runtime_at_cursor(cursor.replies + 1)
         if type(started := cursor.peek(1)) is r.RunStarted and started.labels is not None:
             runtime.run_labels = started.labels
-        finding = self._lack_of_agent() or await hook_check.check_input(runtime, record)
+        finding = self._check_agent_is_reachable() or await hook_check.check_input(runtime, record)
         cursor.advance()
-        return self._placed(finding, cursor.state.seq, runtime)
+        return self._as_difference(finding, cursor.state.seq, runtime)
 
     async def _check_request(self, length: int) -> Difference | None:
         cursor, seq = self._cursor, self._cursor.state.seq + 1
         outcome = cursor.peek(length)
         is_final = isinstance(outcome, r.Answered | r.RunBlocked)
-        runtime = self._begin(cursor.replies if is_final else cursor.replies + 1)
-        if finding := self._lack_of_agent():
-            return self._placed(finding, seq, runtime)
+        runtime = self._runtime_at_cursor(cursor.replies if is_final else cursor.replies + 1)
+        if finding := self._check_agent_is_reachable():
+            return self._as_difference(finding, seq, runtime)
         if finding := check_output(runtime, cursor, self._given):
-            difference = self._placed(finding, seq, runtime)
+            difference = self._as_difference(finding, seq, runtime)
             if runtime.run_parser is None or cursor.state.run.output is None:
                 return difference
             self._changed_output = self._changed_output or difference
@@ -174,26 +177,26 @@ class Walk:
         if finding and finding.kind is DifferenceKind.FINAL:
             self._notes.step = cursor.replies  # The result is the last step's.
         await asyncio.sleep(0)  # A long replay must not hold up its event loop.
-        return self._placed(finding, seq, runtime)
+        return self._as_difference(finding, seq, runtime)
 
     async def _check_reply(self) -> Difference | None:
         cursor, seq = self._cursor, self._cursor.state.seq + 1
-        runtime = self._begin(cursor.replies + 1)
+        runtime = self._runtime_at_cursor(cursor.replies + 1)
         self._replay.steps += 1
-        return self._placed(await check_reply(runtime, cursor), seq, runtime)
+        return self._as_difference(await check_reply(runtime, cursor), seq, runtime)
 
     def _check_blocked_answer(self, record: r.RunBlocked) -> Difference | None:
-        runtime = self._begin(self._cursor.replies + 1)
+        runtime = self._runtime_at_cursor(self._cursor.replies + 1)
         self._cursor.advance()
         finding = hook_check.check_blocked_answer(runtime, record)
-        return self._placed(finding, self._cursor.state.seq, runtime)
+        return self._as_difference(finding, self._cursor.state.seq, runtime)
 
     async def _check_wave(self, length: int) -> Difference | None:
         cursor = self._cursor
-        runtime, batch = self._begin(cursor.replies), cursor.state.batch
+        runtime, batch = self._runtime_at_cursor(cursor.replies), cursor.state.batch
         entries = cursor.advance(length)
         finding = await batch_check.check_wave(runtime, entries)
-        difference = self._placed(finding, entries[0].seq, runtime)
+        difference = self._as_difference(finding, entries[0].seq, runtime)
         for entry in entries:
             if difference is None and type(entry.record) is r.ToolDispatched:
                 call = batch[entry.record.call].call
@@ -209,7 +212,7 @@ class Walk:
         replay.reached.add(session)
         config = parent.subagents.get(tool)
         if config is None or self._trace.depth >= MAX_DEPTH:
-            self._notes.session, self._notes.step = self._trace.session_id, self._cursor.replies
+            self._note_place(self._cursor.replies)
             self._notes.skip(
                 f"The sub-agent of {excerpt(tool, 80)}",
                 "Its tool does not declare it. Mark the tool with tool(subagent=CONFIG).",
@@ -218,7 +221,7 @@ class Walk:
             return None
         config = child_config(config, parent.original)
         trace = child_trace(session, self._trace)
-        walk = Walk(replay, trace, config, GivenTypes(), is_bound_above=self._binds)
+        walk = Walk(replay, trace, config, GivenTypes(), parent_has_budget=self._is_under_budget)
         difference = await walk.run()
         if difference is None:
             return None
@@ -227,18 +230,22 @@ class Walk:
 
     async def _check_result(self, record: r.ToolSettled) -> Difference | None:
         cursor = self._cursor
-        runtime, previous = self._begin(cursor.replies), cursor.peek(-1)
+        runtime, previous = self._runtime_at_cursor(cursor.replies), cursor.peek(-1)
         handed_to = previous.agent if type(previous) is r.HandoffMade else None
         finding = await batch_check.check_result(runtime, record, handed_to)
         seq = cursor.state.seq if handed_to else cursor.state.seq + 1
         cursor.advance()
-        return self._placed(finding, seq, runtime)
+        return self._as_difference(finding, seq, runtime)
 
-    def _begin(self, step: int) -> ReplayRuntime:
+    def _note_place(self, step: int) -> None:
+        """Say which session and step any finding or unchecked part now belongs to."""
+        self._notes.session, self._notes.step = self._trace.session_id, step
+
+    def _runtime_at_cursor(self, step: int) -> ReplayRuntime:
         """Return the agent that has the conversation, set to the state at the cursor."""
         cursor, notes = self._cursor, self._notes
         state = cursor.state
-        notes.session, notes.step = self._trace.session_id, step
+        self._note_place(step)
         notes.read_history = notes.read_labels = False
         notes.at = cursor.entries[cursor.position].at
         name = state.agent if state.agent in self._agents else self._config.name
@@ -251,7 +258,7 @@ class Walk:
         runtime.start_from(state, self._requests.prefix_for(state))
         return runtime
 
-    def _lack_of_agent(self) -> Finding | None:
+    def _check_agent_is_reachable(self) -> Finding | None:
         agent = self._cursor.state.agent
         if agent is None or agent in self._agents:
             return None
@@ -262,7 +269,7 @@ class Walk:
         slot = self._cursor.state.batch.get(call)
         return excerpt(slot.call.name if slot else call, 80)
 
-    def _placed(
+    def _as_difference(
         self, finding: Finding | None, seq: int, runtime: ReplayRuntime
     ) -> Difference | None:
         """Return a finding with its place, which is entry `seq` unless it names another."""
@@ -291,6 +298,7 @@ def _has_budget(entries: Sequence[r.Entry]) -> bool:
 
 
 def _ends_preparation(record: r.Record | None) -> bool:
+    """Say whether a record is a request for a reply, or an end of the run in place of one."""
     if type(record) is r.CallOpened:
         return record.row.purpose == GENERATION
     return isinstance(record, r.Answered | r.RunHalted | r.RunBlocked)
