@@ -148,7 +148,7 @@ async def test_a_run_that_always_broke_its_cache_would_hit_without_clearing(stor
     await run(store, "first", policy={"keep_results": 0})
     await run(store, "again")
     # No call read from the cache, so the ledger cannot give the rate for that away.
-    report = await what_if(store, Selection(session="first"), keep_results=100, price=PRICE)
+    report = await what_if(store, Selection(session="first"), keep_results="all", price=PRICE)
     assert report.actual.usage.cache_read_tokens == 0
     assert_close(report.predicted, await store.totals("again"))
 
@@ -456,6 +456,24 @@ async def test_a_mistyped_session_is_an_error_and_an_empty_store_is_not(store):
     assert (await what_if(store, model="local")).predicted == Totals()
     with pytest.raises(UnknownSession):
         await what_if(store, Selection(session="nobody"))
+
+
+async def test_a_selection_without_calls_says_so(store):
+    await run(store, "s", rounds(1))
+    (note,) = (await what_if(store, Selection(model="scripted:model"), keep_results=1)).notes
+    assert "No call matches" in note and "without its provider" in note
+
+
+async def test_a_price_that_loses_the_discount_on_cache_reads_says_so(store):
+    await run(store, "s", rounds(3))
+    assert "no lower rate for cache reads" in (await what_if(store, price=Price(3, 15))).notes[-1]
+    assert len((await what_if(store, price=PRICE)).notes) == 1
+
+
+@pytest.mark.parametrize("report", [what_if, reports.total, partial(reports.explain, session="s")])
+async def test_a_path_in_place_of_a_store_is_told_to_open_it(db, report):
+    with pytest.raises(ConfigError, match="open_store"):
+        await report(str(db))
 
 
 def test_the_command_agrees_with_usage_and_says_what_it_assumes(db):

@@ -11,6 +11,7 @@ from tallyloop.core.usage import CallRow, CallStatus, Totals
 from tallyloop.reports.analysis import SessionAnalysis
 from tallyloop.reports.cache_misses import CacheMiss
 from tallyloop.reports.shares import Cause, Share
+from tallyloop.reports.sql import require_store
 from tallyloop.reports.steps import Step
 from tallyloop.store import Store
 from tallyloop.store.ledger import FAMILY
@@ -136,6 +137,7 @@ async def explain(store: Store, session: str) -> Explanation:
         for share in explanation.ranking(5).shares:
             print(share.title, share.input_tokens, format_cost(share.cost))
     """
+    require_store(store)
     # An agent may be writing. The rows are read first, so that the journal has every one of them.
     rows = await store.calls(session)
     query = f"SELECT id FROM sessions WHERE id IN ({FAMILY}) AND seq > 0 ORDER BY id"

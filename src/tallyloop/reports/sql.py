@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tallyloop.core.errors import UnknownSession
+from tallyloop.core.errors import ConfigError, UnknownSession
 from tallyloop.core.usage import Usage
 from tallyloop.reports.periods import to_ms
 from tallyloop.reports.selection import Selection
@@ -119,11 +119,18 @@ def session_column(selection: Selection) -> str:
     return "session" if selection.session else "root_session"
 
 
+def require_store(store: object) -> None:
+    """Raises `ConfigError` if a report has been given a store's path, or anything but a store."""
+    if not isinstance(store, Store):
+        raise ConfigError("A report needs a Store. Open a path or a URL with open_store.")
+
+
 async def checked_selection(store: Store, selection: Selection | None) -> Selection:
     """Returns the selection, or one of every call, after checking that its session exists.
 
     A mistyped session is an error, whereas a mistyped model only gives an empty report.
     """
+    require_store(store)
     selection = selection or Selection()
     if selection.session:
         query = "SELECT 1 FROM sessions WHERE id = ?"

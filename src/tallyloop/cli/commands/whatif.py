@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -18,8 +18,6 @@ from tallyloop.frontend import escape_controls
 if TYPE_CHECKING:
     from tallyloop.reports import WhatIf
 
-# No session has so many results, so to keep these is to clear none.
-_ALL_RESULTS = 10**9
 # These are the rows of the table, each with its field of `Usage`.
 _COUNTS = {
     "input": "input_tokens",
@@ -29,9 +27,9 @@ _COUNTS = {
 }
 
 
-def _parse_keep_results(text: str) -> int:
+def _parse_keep_results(text: str) -> int | Literal["all"]:
     if text.lower() == "all":
-        return _ALL_RESULTS
+        return "all"
     if not (text.isascii() and text.isdigit()):
         raise ConfigError(f"Give a whole number, or all, not {text!r}.")
     return int(text)
@@ -68,7 +66,7 @@ def _parse_keep_results(text: str) -> int:
 def whatif(
     model: str | None,
     tool_result_max_tokens: int | None,
-    keep_results: int | None,
+    keep_results: int | Literal["all"] | None,
     context_window: int | None,
     price: Price | None,
     token_ratio: float | None,

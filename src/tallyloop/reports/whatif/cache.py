@@ -20,18 +20,18 @@ _LOOKBACK_BLOCKS = 20
 _SAMPLE_TOKENS = 10_000
 
 
-class Match(NamedTuple):
+class CachedPrefix(NamedTuple):
     """How much of a request the cache has been given before.
 
     Attributes:
         tokens: The tokens at its start that an earlier call of the session left there.
         is_fresh: Whether they were last used within the cache's lifetime.
-        borrowed: The tokens at its start that other sessions could have left there.
+        from_other_sessions: The tokens at its start that other sessions could have left there.
     """
 
     tokens: int
     is_fresh: bool
-    borrowed: int = 0
+    from_other_sessions: int = 0
 
 
 class PromptCache:
@@ -41,6 +41,7 @@ class PromptCache:
         self._model = model
         self._rules = cache_rules(spec_of(model))
         self._lifetime = self._rules.lifetime
+        # A mark is a cache breakpoint: a place in a request up to which it asks to be cached.
         self._sends_marks = self._marks_system = self._is_self_hosted = False
         if isinstance(model, HttpModel):
             target = model.target
@@ -52,7 +53,7 @@ class PromptCache:
             if self._sends_marks and target.prompt_cache == "1h":
                 self._lifetime = timedelta(hours=1)
         self._is_explicit = self._rules.is_explicit or self._sends_marks
-        self._has_missed = False
+        self._has_missed = False  # This is set once a recorded call has missed a fresh prefix.
         self._last_used: datetime | None = None
         # Where earlier requests ended, as a number of parts, and when each was last used.
         self._marks: list[tuple[int, datetime]] = []
@@ -62,25 +63,26 @@ class PromptCache:
         """Whether the session has yet to send this model a request."""
         return self._last_used is None
 
-    def send(self, request: RequestSeries, input_tokens: int, now: datetime) -> Match:
+    def send(self, request: RequestSeries, input_tokens: int, now: datetime) -> CachedPrefix:
         """Look the series' latest request up, and then add it."""
         parts, used = request.shared_parts, self._last_used
         if self._is_explicit:
             parts, used = self._follow_marks(request, now)
         self._last_used = now
-        can_borrow = self._marks_system or not self._is_explicit
-        return Match(
+        # Another session's request helps only if the cache keeps the prompt prefix by itself.
+        shares_prefix = self._marks_system or not self._is_explicit
+        return CachedPrefix(
             tokens=request.tokens_in(parts, input_tokens),
             is_fresh=self._is_fresh(used, now),
-            borrowed=request.tokens_in(1, input_tokens) if can_borrow else 0,
+            from_other_sessions=request.tokens_in(1, input_tokens) if shares_prefix else 0,
         )
 
-    def send_unseen(self, shared_tokens: int, now: datetime) -> Match:
+    def send_erased(self, shared_tokens: int, now: datetime) -> CachedPrefix:
         """Do as `send` does for a request whose content is gone, given what it likely repeated."""
         used, self._last_used = self._last_used, now
-        return Match(shared_tokens, self._is_fresh(used, now))
+        return CachedPrefix(shared_tokens, self._is_fresh(used, now))
 
-    def by_rules(self, match: Match, input_tokens: int, warm_tokens: int) -> tuple[int, int]:
+    def by_rules(self, match: CachedPrefix, input_tokens: int, warm_tokens: int) -> tuple[int, int]:
         """Return the tokens read and written by a model that has no record in this session.
 
         Args:
@@ -89,15 +91,20 @@ class PromptCache:
             warm_tokens: What the recorded call read, which shows whether other sessions had just
                 sent the same prefix.
         """
-        caches, charges_writes = self._habits()
+        caches, reports_writes = self._caching()
         if not caches or input_tokens < self._rules.min_tokens:
             return 0, 0
         own = match.tokens if match.is_fresh else 0
-        read = self._readable(max(own, min(match.borrowed, warm_tokens)))
-        return read, input_tokens - read if charges_writes else 0
+        read = self._readable(max(own, min(match.from_other_sessions, warm_tokens)))
+        return read, input_tokens - read if reports_writes else 0
 
     def like_recorded(
-        self, recorded: Match, changed: Match, usage: Usage, input_tokens: int, seen: Usage
+        self,
+        recorded: CachedPrefix,
+        changed: CachedPrefix,
+        usage: Usage,
+        input_tokens: int,
+        total: Usage,
     ) -> tuple[int, int]:
         """Return the tokens read and written if the cache behaves as it did for the recorded call.
 
@@ -106,29 +113,41 @@ class PromptCache:
             changed: What it would have of the changed one.
             usage: The counts of the recorded call.
             input_tokens: The size of the changed request.
-            seen: The sum of the session's calls to this model, which shows what it reports at all.
+            total: The sum of the session's calls to this model, which shows if it caches at all.
         """
-        was_read, smallest = usage.cache_read_tokens, self._rules.min_tokens
-        if recorded.tokens >= smallest or (recorded.tokens and was_read):
-            self._has_missed |= recorded.is_fresh and not was_read
+        read = self._read_like_recorded(recorded, changed, usage, total)
+        read = min(read, input_tokens)
+        smallest = self._rules.min_tokens
+        if input_tokens < smallest <= usage.input_tokens:
+            return 0, 0  # The change has made the request too short to be cached.
+        if read < smallest <= usage.cache_read_tokens:
+            read = 0  # It has made the part that repeats too short.
+
+        unread = usage.input_tokens - usage.cache_read_tokens
+        has_become_cacheable = usage.input_tokens < smallest <= input_tokens
+        if unread > 0 and not has_become_cacheable:
+            share_written = min(usage.cache_write_tokens / unread, 1)
+        else:  # The recorded call had nothing to write, so the session's other calls decide.
+            share_written = 1 if total.cache_write_tokens else 0
+        return read, round((input_tokens - read) * share_written)
+
+    def _read_like_recorded(
+        self, recorded: CachedPrefix, changed: CachedPrefix, usage: Usage, total: Usage
+    ) -> int:
+        """Return the same share of the cached prefix as the recorded call read of its own."""
+        was_read = usage.cache_read_tokens
+        could_have_hit = recorded.tokens >= self._rules.min_tokens
+        if could_have_hit or (recorded.tokens and was_read):
+            if recorded.is_fresh and not was_read:
+                self._has_missed = True
             read = round(changed.tokens * min(was_read / recorded.tokens, 1))
-            if changed.tokens:
+            if changed.tokens:  # What it read beyond the expected prefix is read again too.
                 read += max(was_read - recorded.tokens, 0)
-        elif changed.is_fresh and self._is_in_use(seen):
+        elif changed.is_fresh and self._is_in_use(total):
             read = self._readable(changed.tokens)  # The recorded call had nothing to read.
         else:
             read = 0
-        read = min(max(read, min(changed.borrowed, was_read)), input_tokens)
-        if read < smallest <= was_read:
-            read = 0
-
-        if input_tokens < smallest <= usage.input_tokens:
-            return 0, 0
-        unread = usage.input_tokens - was_read
-        share_written = 1.0 if seen.cache_write_tokens else 0.0
-        if unread > 0 and not usage.input_tokens < smallest <= input_tokens:
-            share_written = min(usage.cache_write_tokens / unread, 1)
-        return read, round((input_tokens - read) * share_written)
+        return max(read, min(changed.from_other_sessions, was_read))
 
     def raw_usage(self, written: int) -> dict[str, Any] | None:
         """Return the usage object that prices these writes, if they last longer than usual."""
@@ -136,14 +155,14 @@ class PromptCache:
             return None
         return {"cache_creation": {"ephemeral_1h_input_tokens": written}}
 
-    def _is_in_use(self, seen: Usage) -> bool:
+    def _is_in_use(self, total: Usage) -> bool:
         """Say whether the recorded model caches. If no call has shown that, its rules decide."""
-        if seen.cache_read_tokens or seen.cache_write_tokens:
+        if total.cache_read_tokens or total.cache_write_tokens:
             return True
-        caches, reports_writes = self._habits()
+        caches, reports_writes = self._caching()
         return caches and not reports_writes and not self._has_missed
 
-    def _habits(self) -> tuple[bool, bool]:
+    def _caching(self) -> tuple[bool, bool]:
         """Say whether the model reads from a cache, and whether it reports what it writes."""
         if self._is_explicit:
             return self._sends_marks, True
@@ -156,6 +175,7 @@ class PromptCache:
         return read < plain or self._is_self_hosted, written > plain
 
     def _readable(self, tokens: int) -> int:
+        """Return how much of a cached prefix of this size a call reads."""
         if tokens < self._rules.min_tokens:
             return 0
         return tokens - tokens % self._rules.block_tokens
@@ -178,6 +198,7 @@ class PromptCache:
 
 
 def _is_within_lookback(request: RequestSeries, parts: int) -> bool:
+    """Say whether a mark after so many parts is near enough to the request's end to be found."""
     later = request.messages[parts - 1 : parts + _LOOKBACK_BLOCKS]
     blocks = sum(len(each.parts) if isinstance(each, AssistantMessage) else 1 for each in later)
     return blocks < _LOOKBACK_BLOCKS

@@ -8,6 +8,8 @@ from tallyloop.core.usage import Price
 
 # No two tokenizers differ by more than this factor.
 _MAX_TOKEN_RATIO = 10
+# No session has so many results, so to keep these is to clear none.
+ALL_RESULTS = 10**9
 
 
 class Changes(Value, frozen=True, kw_only=True):

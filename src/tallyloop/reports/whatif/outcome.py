@@ -18,6 +18,10 @@ _HELD_FIXED = (
     "The conversation is held fixed: every reply, tool result and wait is as recorded. A model "
     "that is sent something else may reply differently, or read back what was cut."
 )
+_NO_CALLS = (
+    "No call matches the selection. `tallyloop usage` lists what there is. To choose by model, "
+    "give its name without its provider."
+)
 
 
 class Overflow(Value, frozen=True):
@@ -102,7 +106,7 @@ class Comparison:
         self._predicted = self._predicted.plus(row)
         self._has_other_model |= self._stand_ins.replaces(basis)
         self._new_summaries += prediction.is_new
-        self._erased_calls += prediction.is_unseen
+        self._erased_calls += prediction.is_erased
         if row.cost is None:
             self._unpriced_models.add(spec_in(row))
             self._has_lost_price |= basis.cost is not None
@@ -120,6 +124,9 @@ class Comparison:
             predicted = replace(predicted, cost=None)
         if actual.cost is not None and predicted.cost is not None and not self._has_gained_price:
             saved = to_usd(actual.cost - predicted.cost)
+        notes = [_HELD_FIXED, *self._notes_on_tokens(), *self._notes_on_prices()]
+        if not actual.calls and not predicted.calls:
+            notes = [_NO_CALLS]
         return WhatIf(
             actual=actual,
             predicted=predicted,
@@ -129,7 +136,7 @@ class Comparison:
             erased_calls=self._erased_calls,
             overflowing_calls=self._overflowing_calls,
             overflows=tuple(self._overflows),
-            notes=(_HELD_FIXED, *self._notes_on_tokens(), *self._notes_on_prices()),
+            notes=tuple(notes),
         )
 
     def _notes_on_tokens(self) -> Iterator[str]:
@@ -172,6 +179,12 @@ class Comparison:
         if self._stand_ins.inferred and self._predicted.estimated_calls:
             names = ", ".join(sorted(self._stand_ins.inferred))
             yield f"The rates of {names} are worked out from the recorded costs."
+        price = self._changes.price
+        if price and 0 < price.input <= price.cache_read and self._actual.usage.cache_read_tokens:
+            yield (
+                "The given price has no lower rate for cache reads, so all input is charged in "
+                "full. If there is one, give it as cache_read."
+            )
         if self._unpriced_models:
             yield (
                 f"No price is known for {self._predicted.unpriced_calls:,} of the predicted calls, "

@@ -9,14 +9,14 @@ from tallyloop.core.estimate import common_length
 from tallyloop.core.protocols import GenerativeModel, spec_of
 from tallyloop.core.state import AgentState
 from tallyloop.core.usage import SUMMARY, CallRow, Usage, UsageSource
-from tallyloop.reports.whatif.cache import Match, PromptCache
+from tallyloop.reports.whatif.cache import CachedPrefix, PromptCache
 from tallyloop.reports.whatif.changes import Changes
 from tallyloop.reports.whatif.sizes import RequestSeries, TextCounts, predicted_input
 from tallyloop.reports.whatif.stand_ins import StandIns, cost_at, rescaled_cost, spec_in
 from tallyloop.reports.whatif.tokenizer import LearnedTokenizer
 
 
-class Side:
+class RunRequests:
     """The requests of one of the two runs, and the prompt caches that they fill, for each model.
 
     Attributes:
@@ -28,7 +28,7 @@ class Side:
         self._tokenizer = tokenizer
         self._by_model: dict[str, tuple[RequestSeries, PromptCache]] = {}
 
-    def of(self, model: GenerativeModel) -> tuple[RequestSeries, PromptCache]:
+    def to(self, model: GenerativeModel) -> tuple[RequestSeries, PromptCache]:
         """Return the requests to this model, and its cache."""
         spec = spec_of(model)
         if spec not in self._by_model:
@@ -54,15 +54,15 @@ class Predictor:
     def __init__(self, rows: Sequence[CallRow], changes: Changes, stand_ins: StandIns) -> None:
         texts = TextCounts()
         self.tokenizer = LearnedTokenizer()
-        self.recorded = Side(texts, self.tokenizer)
-        self.changed = Side(texts, self.tokenizer)
+        self.recorded = RunRequests(texts, self.tokenizer)
+        self.changed = RunRequests(texts, self.tokenizer)
         self._changes = changes
         self._stand_ins = stand_ins
         self._models = stand_ins.recorded(rows)
-        self._seen = dict.fromkeys(self._models, Usage())
+        self._total_usage = dict.fromkeys(self._models, Usage())
         for row in rows:
-            self._seen[spec_in(row)] += row.usage
-        self._last_unseen_input = 0
+            self._total_usage[spec_in(row)] += row.usage
+        self._last_erased_input = 0
 
     def recorded_model(self, row: CallRow) -> GenerativeModel:
         """Return the model that made this call."""
@@ -84,9 +84,9 @@ class Predictor:
         usage = row.usage
         if not usage.input_tokens:  # It was turned away, so no cache has seen it.
             return self.resized(row, 1)
-        sent, sent_cache = self.recorded.of(self.recorded_model(row))
+        sent, sent_cache = self.recorded.to(self.recorded_model(row))
         sent.advance(recorded)
-        request, cache = self.changed.of(self.model_for(row))
+        request, cache = self.changed.to(self.model_for(row))
         request.advance(changed)
 
         ratio, is_first = self._token_ratio(row), cache.is_empty
@@ -95,26 +95,28 @@ class Predictor:
         match = cache.send(request, tokens, row.started_at)
         if is_first and len(request.messages) > 1:  # A fork can read what its source has cached.
             shared_parts = common_length(request.messages, sent.messages) + 1
-            match = match._replace(borrowed=request.tokens_in(shared_parts, tokens))
+            match = match._replace(from_other_sessions=request.tokens_in(shared_parts, tokens))
 
         if self._stand_ins.replaces(row):
             cached = cache.by_rules(match, tokens, round(usage.cache_read_tokens * ratio))
         elif tokens == usage.input_tokens and match.tokens == sent_match.tokens:
             cached = (usage.cache_read_tokens, usage.cache_write_tokens)
         else:
-            cached = cache.like_recorded(sent_match, match, usage, tokens, self._seen[spec_in(row)])
+            cached = cache.like_recorded(
+                sent_match, match, usage, tokens, self._total_usage[spec_in(row)]
+            )
         return self._with_input(row, tokens, *cached)
 
-    def unseen(self, row: CallRow) -> CallRow:
-        """Predict a call from its row alone. It is taken to repeat a smaller one before it."""
+    def erased(self, row: CallRow) -> CallRow:
+        """Predict a call whose content is forgotten. It is taken to repeat a smaller last one."""
         usage = row.usage
         if row.purpose == SUMMARY or not usage.input_tokens or not self._stand_ins.replaces(row):
             return self.resized(row, 1)
         ratio = self._token_ratio(row)
-        tokens, last = round(usage.input_tokens * ratio), self._last_unseen_input
-        self._last_unseen_input = tokens
-        _, cache = self.changed.of(self.model_for(row))
-        match = cache.send_unseen(last if last <= tokens else 0, row.started_at)
+        tokens, last = round(usage.input_tokens * ratio), self._last_erased_input
+        self._last_erased_input = tokens
+        _, cache = self.changed.to(self.model_for(row))
+        match = cache.send_erased(last if last <= tokens else 0, row.started_at)
         return self._with_input(row, tokens, *cache.by_rules(match, tokens, 0))
 
     def resized(self, row: CallRow, factor: float) -> CallRow:
@@ -122,8 +124,8 @@ class Predictor:
         usage = row.usage
         tokens = round(usage.input_tokens * factor * self._token_ratio(row))
         if self._stand_ins.replaces(row):
-            _, cache = self.changed.of(self.model_for(row))
-            return self._with_input(row, tokens, *cache.by_rules(Match(0, False), tokens, 0))
+            _, cache = self.changed.to(self.model_for(row))
+            return self._with_input(row, tokens, *cache.by_rules(CachedPrefix(0, False), tokens, 0))
         read, written = usage.cache_read_tokens * factor, usage.cache_write_tokens * factor
         return self._with_input(row, tokens, round(read), round(written))
 
@@ -131,8 +133,8 @@ class Predictor:
         """Predict a summary's call that was never made, by the model that made the call `like`."""
         model, scale = self.model_for(like), self.tokenizer.scale * self._token_ratio(like)
         tokens = round(counted_input * scale)
-        _, cache = self.changed.of(model)
-        _, written = cache.by_rules(Match(0, False), tokens, 0)
+        _, cache = self.changed.to(model)
+        _, written = cache.by_rules(CachedPrefix(0, False), tokens, 0)
         usage = Usage(tokens, round(counted_output * scale), cache_write_tokens=written)
         has_price = like.cost is not None or self._is_repriced(like)
         cost = cost_at(model, usage, 0, cache.raw_usage(written)) if has_price else None
@@ -153,7 +155,7 @@ class Predictor:
             if usage == row.usage:
                 return row
             return _estimated(row, model, usage, rescaled_cost(model, row, usage))
-        _, cache = self.changed.of(model)
+        _, cache = self.changed.to(model)
         cost = cost_at(model, usage, row.searches, cache.raw_usage(written))
         if usage == row.usage and not self._stand_ins.replaces(row):
             return replace(row, cost=cost, billed=False)

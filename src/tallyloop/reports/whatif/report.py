@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from tallyloop.core.usage import CallRow, Price
 from tallyloop.models import prices
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sql import checked_selection, where
-from tallyloop.reports.whatif.changes import Changes
+from tallyloop.reports.whatif.changes import ALL_RESULTS, Changes
 from tallyloop.reports.whatif.outcome import Comparison, WhatIf
 from tallyloop.reports.whatif.predictor import Predictor
 from tallyloop.reports.whatif.rerun import Prediction, Rerun
@@ -28,7 +29,7 @@ async def what_if(
     *,
     model: str | GenerativeModel | None = None,
     tool_result_max_tokens: int | None = None,
-    keep_results: int | None = None,
+    keep_results: int | Literal["all"] | None = None,
     context_window: int | None = None,
     price: Price | None = None,
     token_ratio: float | None = None,
@@ -45,6 +46,7 @@ async def what_if(
         model: The model that would make those calls, as a spec, which needs no key, or an object.
         tool_result_max_tokens: The cap on one tool result, as in `ContextPolicy`. 0 is no cap.
         keep_results: How many of the newest tool results always stay, as in `ContextPolicy`.
+            "all" undoes any clearing that was recorded.
         context_window: The size of the window in tokens. The default is the recorded one, or for
             another model the published one.
         price: The rates to predict the cost at, in place of the recorded or the published ones.
@@ -62,7 +64,7 @@ async def what_if(
     changes = Changes(
         model=model,
         tool_result_max_tokens=tool_result_max_tokens,
-        keep_results=keep_results,
+        keep_results=ALL_RESULTS if keep_results == "all" else keep_results,
         context_window=context_window,
         price=price,
         token_ratio=token_ratio,
@@ -77,6 +79,8 @@ async def what_if(
     any_purpose = replace(selection, purpose=None)
     async for session in _sessions(store, any_purpose):
         rows, selected = await read_internal(store, partial(_read_rows, session, any_purpose))
+        if not rows:
+            continue  # It has been deleted since it was listed.
         actual = [
             row for row in rows if row.id in selected and selection.purpose in (None, row.purpose)
         ]

@@ -37,14 +37,14 @@ class Prediction(NamedTuple):
         row: The row that it would have had.
         overflow: Why its request would not have been sent, if that cannot fit the window.
         is_new: Whether the recorded run made no such call.
-        is_unseen: Whether its content has been erased from the journal.
+        is_erased: Whether its content has been erased from the journal.
     """
 
     basis: CallRow
     row: CallRow
     overflow: ContextOverflow | None = None
     is_new: bool = False
-    is_unseen: bool = False
+    is_erased: bool = False
 
 
 class Rerun:
@@ -89,14 +89,14 @@ class Rerun:
         # count of the conversation before it, and the summary that came of them.
         self._summaries_due: list[tuple[CallRow, int]] = []
         self._summary_due: str | None = None
-        self._made: deque[Prediction] = deque()  # These have yet to be yielded.
+        self._to_yield: deque[Prediction] = deque()
 
     async def predictions(self) -> AsyncIterator[Prediction]:
         """Yield each call of the changed run."""
         await self._learn_counts()
         for row in self._rows.values():
             if row.id not in self._opened_at:
-                yield Prediction(row, self._predictor.unseen(row), is_unseen=True)
+                yield Prediction(row, self._predictor.erased(row), is_erased=True)
         for place, record in enumerate(self._records):
             if type(record) is r.CallOpened and self._opened_at[record.row.id] == place:
                 if record.row.id not in self._rows:
@@ -107,12 +107,12 @@ class Rerun:
                 await self._compaction(record)
             elif type(record) is r.InputAppended and self._summary_due is None:
                 self._make_summaries_due()  # Nothing came of them, but they were paid for.
-            self._follow(record)
-            while self._made:
-                yield self._made.popleft()
+            self._apply_to_both(record)
+            while self._to_yield:
+                yield self._to_yield.popleft()
         self._make_summaries_due()
-        while self._made:
-            yield self._made.popleft()
+        while self._to_yield:
+            yield self._to_yield.popleft()
 
     async def _learn_counts(self) -> None:
         """Fold the journal beforehand, so that every prediction has all the counts to go by."""
@@ -139,7 +139,7 @@ class Rerun:
             overflow = error
         self._take_state_from(gate)
         self._latest = self._predictor.generation(row, self._recorded, self._changed)
-        self._made.append(Prediction(row, self._latest, overflow))
+        self._to_yield.append(Prediction(row, self._latest, overflow))
 
     async def _compaction(self, point: r.CompactionPoint) -> None:
         """Between runs it is the user who asks for a compaction, and would do so again."""
@@ -195,14 +195,14 @@ class Rerun:
         like = self._summary_rows[-1] if self._summary_rows else row
         made = self._predictor.new_summary(like, counted, estimate_tokens(text))
         basis = replace(row, provider=like.provider, model=like.model, purpose=SUMMARY)
-        self._made.append(Prediction(basis, made, is_new=True))
+        self._to_yield.append(Prediction(basis, made, is_new=True))
         return text
 
     def _make_summaries_due(self) -> None:
         """Make the recorded calls for a summary, each in proportion to what it summarises."""
         for row, recorded_size in self._summaries_due:
             factor = self._size_now(row, changed=True) / recorded_size
-            self._made.append(Prediction(row, self._predictor.resized(row, factor)))
+            self._to_yield.append(Prediction(row, self._predictor.resized(row, factor)))
         self._summaries_due = []
 
     def _size_now(self, row: CallRow, *, changed: bool) -> int:
@@ -214,7 +214,7 @@ class Rerun:
             measured = predictor.recorded.counts.measure(self._recorded, model)
         return max(sum(measured.sizes), 1)
 
-    def _follow(self, record: r.Record) -> None:
+    def _apply_to_both(self, record: r.Record) -> None:
         """Apply a record to the recorded state, and what becomes of it to the changed one."""
         as_changed = self._as_changed(record)
         self._recorded = apply(self._recorded, record)

@@ -15,7 +15,7 @@ from tallyloop.models.http_model import HttpModel
 from tallyloop.models.providers import LOCAL
 from tallyloop.models.spec import open_model, resolve_spec
 from tallyloop.reports.selection import Selection
-from tallyloop.reports.whatif import rates
+from tallyloop.reports.whatif import price_fitting
 from tallyloop.reports.whatif.changes import Changes
 
 # A provider with no usual address must still be given one. No host can have this name.
@@ -106,13 +106,13 @@ class StandIns:
 
         if spec not in self._published:
             self._published[spec] = _reopen(first, None)
-        evidence = rates.evidence_in(rows)
+        evidence = price_fitting.priced_by_tokens(rows)
         published = self._published[spec]
         if self.replaces(first) or _explains(published, evidence):
             return published
         if spec in self._repriced and _explains(self._repriced[spec], evidence):
             return self._repriced[spec]
-        if price := rates.fitted_price(evidence):
+        if price := price_fitting.fitted_price(evidence):
             fitted = _reopen(first, price)
             # A rough fit is better than no price, but not better than a published one.
             if _explains(fitted, evidence) or published.cost(first.usage) is None:
@@ -160,7 +160,7 @@ def _explains(model: GenerativeModel, rows: Sequence[CallRow]) -> bool:
         served = Served(row.served_model, row.service_tier, row.speed)
         return model.cost_as_served(row.usage, row.raw_usage, served)
 
-    return rates.explains(cost_of, rows)
+    return price_fitting.explains(cost_of, rows)
 
 
 def _open(spec: str, price: Price | None) -> HttpModel:
@@ -170,6 +170,7 @@ def _open(spec: str, price: Price | None) -> HttpModel:
 
 
 def _reopen(row: CallRow, price: Price | None) -> GenerativeModel:
+    """Return a stand-in for the model that made a call, at this price or its published one."""
     try:
         model = _open(spec_in(row), price)
     except ConfigError:

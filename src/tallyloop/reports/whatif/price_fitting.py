@@ -18,7 +18,7 @@ _TO_RATE = Fraction(10**6, 10**COST_DIGITS)
 _HIGHEST_RATE = 10_000
 
 
-def evidence_in(rows: Sequence[CallRow]) -> list[CallRow]:
+def priced_by_tokens(rows: Sequence[CallRow]) -> list[CallRow]:
     """Return the rows whose cost is known, and is only that of their tokens."""
     return [
         row for row in rows if row.cost is not None and row.usage.input_tokens and not row.searches
@@ -41,7 +41,7 @@ def fitted_price(rows: Sequence[CallRow]) -> Price | None:
     """
     counts = [_counts(row.usage) for row in rows]
     used = [kind for kind in range(4) if any(each[kind] for each in counts)]
-    if 0 not in used:
+    if 0 not in used:  # No row has uncached input, whose rate a price must have.
         return None
     # These are the normal equations of least squares, with their right-hand sides last.
     columns = [[each[kind] for each in counts] for kind in used]
