@@ -12,14 +12,10 @@ from tallyloop.core.request import Request
 from tallyloop.core.usage import EXACT, CallRow, Price, Served, Usage, to_cost
 from tallyloop.core.window import Window
 from tallyloop.models.http_model import HttpModel
-from tallyloop.models.providers import LOCAL
-from tallyloop.models.spec import open_model, resolve_spec
+from tallyloop.models.spec import keys_optional, open_model
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.whatif import price_fitting
 from tallyloop.reports.whatif.changes import Changes
-
-# A provider with no usual address must still be given one. No host can have this name.
-_NO_ADDRESS = "https://tallyloop.invalid"
 
 
 class _UnlistedModel(GenerativeModel):
@@ -164,9 +160,8 @@ def _explains(model: GenerativeModel, rows: Sequence[CallRow]) -> bool:
 
 
 def _open(spec: str, price: Price | None) -> HttpModel:
-    provider, _ = resolve_spec(spec)
-    base_url = None if provider is LOCAL else provider.base_url or _NO_ADDRESS
-    return open_model(spec, base_url=base_url, api_key="", price=price)
+    with keys_optional():
+        return open_model(spec, api_key="", price=price)
 
 
 def _reopen(row: CallRow, price: Price | None) -> GenerativeModel:
