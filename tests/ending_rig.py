@@ -110,7 +110,7 @@ def as_format_1(path):
                 db.execute(statement)
         db.execute("PRAGMA user_version = 1")
         db.execute("ATTACH ? AS newer", (str(path),))
-        for table in ("sessions", "journal", "ledger", "spending"):
+        for table in ("sessions", "journal", "ledger", "spending", "submissions"):
             names = ", ".join(row[1] for row in db.execute(f"PRAGMA main.table_info({table})"))
             db.execute(f"INSERT INTO main.{table} SELECT {names} FROM newer.{table}")
     return older

@@ -12,11 +12,14 @@ from report_rig import FORMULAS, MARKUP, get, read_csv
 from store_rig import FORMATS, execute, restored
 
 from tallyloop import (
+    Blocked,
     ErrorKind,
+    Hooks,
     Limits,
     ModelError,
     Session,
     SpendingCap,
+    Stop,
     Usage,
     audit,
     open_store,
@@ -24,6 +27,7 @@ from tallyloop import (
 )
 from tallyloop.cli.commands.sessions import sessions
 from tallyloop.reports import finding
+from tallyloop.runner import Inbox, Route, Runner
 from tallyloop.testing import Reply, ScriptedModel, call
 from tallyloop.web import serving
 
@@ -102,6 +106,7 @@ async def test_the_list_the_page_and_the_command_agree_on_every_ending(shown_db,
             waiting = ["half-approved", "paused", "paused-below"]
             assert sorted(await found(origin, status="Paused")) == waiting
             assert "3 sessions are waiting" in (await get(origin)).text
+            assert "8 sessions have an unfinished run" in (await get(origin)).text
             assert "3 ended before any call" in (await get(origin)).text
 
 
@@ -124,6 +129,69 @@ async def test_a_run_that_was_refused_before_any_call_is_shown_and_counted(shown
         await Session(ScriptedModel(["Hi"]), store=shown_db, id=capped.id, limits=Limits()).resume()
         assert success(await get(origin)) == ("67%", "2 of 3")
     assert (await audit(shown_db)).ok
+
+
+class Picky(Hooks):
+    def on_input(self, message, context):
+        if "rude" in message.text:
+            raise Blocked("Mind your manners.")
+
+
+def make_session(id, store):
+    if id == "no-tenant":
+        raise RuntimeError(f"No such tenant: {MARKUP}")
+    model = ScriptedModel(lambda _: Reply("No.", stop=Stop.REFUSAL) if id == "second" else "Hi")
+    return Session(model, id=id, store=store, hooks=[Picky()])
+
+
+async def test_a_submitted_prompt_that_never_ran_is_shown_and_counted(shown_db):
+    prompts = [
+        ("no-tenant", "Hello"),
+        ("second", "Hello"),
+        ("second", "Something rude"),
+        ("mended", "Something rude"),
+        ("mended", "Sorry"),
+    ]
+    async with serving(open_store(shown_db)) as origin:
+        async with Runner(make_session, store=shown_db, name="desk") as runner:
+            for id, prompt in prompts:
+                await runner.wait(await runner.submit(prompt, session=id, labels={"team": "a"}))
+                assert id in listed(await get(origin))
+        await Inbox(open_store(shown_db), "unserved").add("Hello", None, Route("nobody", "", ""))
+        printed = await printed_by_the_command(shown_db)
+        rows = await get(origin, "/sessions")
+        for id, (status, kind, words) in {
+            "no-tenant": ("ready", "not_started", "No such tenant"),
+            "second": ("finished", "not_started", "Mind your manners"),
+            "mended": ("finished", "finished", ""),
+            "unserved": ("ready", "queued", "in the queue nobody"),
+        }.items():
+            said = printed[id]["ending"], printed[id]["reason"]
+            assert (printed[id]["status"], said[0], words in said[1]) == (status, kind, True)
+            assert row_of(rows, id)["data-ending"] == kind
+            page = await get(origin, "/session", {"id": id})
+            assert (endings(page)[0], words in page.text) == (said, True)
+            assert not [tag for tag in page.tags + rows.tags if "onerror" in tag]
+        assert sorted(await found(origin, status="failed")) == ["no-tenant", "second"]
+        assert await found(origin, status="queued") == ["unserved"]
+        assert await found(origin, status="refusal") == []
+        assert success(await get(origin, "/", {"label": "team=a"})) == ("20%", "1 of 5")
+        for query in ({"label": "team=b"}, {"until": "2020-01-01"}):
+            assert "No calls match" in (await get(origin, "/", query)).text
+    if not isinstance(shown_db, str):
+        older = await printed_by_the_command(as_format_1(shown_db))
+        assert [older[id]["ending"] for id in ("no-tenant", "unserved")] == [
+            "not_started",
+            "queued",
+        ]
+
+
+async def test_a_title_takes_the_direction_of_most_of_its_words(db):
+    await run(db, "s", call("pay"), prompt="iPhone لا يعمل بعد التحديث")
+    async with serving(open_store(db)) as origin:
+        page = await get(origin)
+    links = [tag for tag in page.tags if tag.get("href", "").startswith("/session?")]
+    assert [link["dir"] for link in links] == ["rtl", "rtl"]
 
 
 async def test_a_search_covers_ids_prompts_replies_and_sub_agents(shown_db):

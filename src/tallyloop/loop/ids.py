@@ -33,6 +33,11 @@ def new_id() -> str:
     return _seven_digits(coarse) + _TWO_DIGITS[fine] + _random_suffix()
 
 
+def time_of(id: str) -> int:
+    """Return when `new_id` made an id, in Unix milliseconds."""
+    return int(id[:-_RANDOM_DIGITS], len(_DIGITS))
+
+
 def _random_suffix() -> str:
     try:
         return _unused_suffixes.pop()

@@ -17,11 +17,12 @@ from msgspec.structs import replace
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.limits import require_count
 from tallyloop.core.messages import Value
+from tallyloop.loop.ids import time_of
 from tallyloop.reports.periods import to_ms
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sessions import SessionUsage, heading_of
 from tallyloop.reports.sql import checked_selection, sum_columns, tally_of, where
-from tallyloop.store import Store, index, listing
+from tallyloop.store import Store, index, listing, unstarted
 from tallyloop.store.engine import Engine
 from tallyloop.store.filters import Clause, SessionFilter, checked_filter
 from tallyloop.store.ledger import FAMILY
@@ -34,6 +35,8 @@ MOST_COUNTED_OUTSIDE = 100
 
 _LARGEST_OFFSET = 10**12
 _SESSIONS_PER_READ = 1000
+# The endings that a reader expects under a status, though their sessions have another.
+_ALSO_FINDS: dict[str | None, str] = {"paused": "partly_decided", "failed": "not_started"}
 _SUMS = {"tokens": "sum(input_tokens + output_tokens)", "cost": "sum(cost)"}
 
 _OWN_CALLS = "SELECT {columns} FROM ledger WHERE session = {session} AND {condition}"
@@ -93,7 +96,8 @@ async def find_sessions(
         selection: The calls to cover. The default is all of them.
         search: Text that a session's id, or an input or reply in its history, must contain.
         status: A session's status or the kind of its ending, as `Store.sessions` takes it. Here
-            "paused" also finds those that are "partly_decided", since they wait for somebody too.
+            "paused" also finds those that are "partly_decided", since they wait for somebody too,
+            and "failed" those that are "not_started".
         order: Which comes first: the latest activity, the most tokens, or the highest cost.
         limit: How many sessions to return at most.
         offset: How many to pass over first.
@@ -177,8 +181,9 @@ async def count_sessions(
 async def runs_without_calls(store: Store, selection: Selection | None = None) -> int:
     """Counts the runs that ended before they called a model, as when a spending cap refused them.
 
-    None of them succeeded, and no `Tally` includes them. Those of sub-agents are left out. In a
-    session that has not been indexed, such a run counts only if the session made no call at all.
+    None of them succeeded, and no `Tally` includes them. A submitted input that failed before its
+    run began counts too, at the time that it was submitted. Sub-agents' runs are left out. In a
+    session that has not been indexed, a run counts only if the session made no call at all.
 
     Args:
         store: The store to read.
@@ -199,9 +204,27 @@ async def runs_without_calls(store: Store, selection: Selection | None = None) -
         if db.format >= index.FIRST_FORMAT:
             runs = f"{_INDEXED_RUNS} UNION ALL {runs} AND active_at IS NULL"
         counting = f"SELECT count(*) FROM ({runs}) AS runs WHERE {condition}"
-        return int(db.execute(counting, parameters).fetchone()[0])
+        return int(db.execute(counting, parameters).fetchone()[0]) + _count_unstarted(db, selected)
 
     return await read_internal(store, query)
+
+
+def _count_unstarted(db: Transaction, selection: Selection) -> int:
+    """Counts the submissions that failed to start. Only their ids say when they were made."""
+    labels = "m.labels" if db.format >= index.FIRST_FORMAT else "'{}'"
+    failed = (
+        f"SELECT m.id, s.id AS session, {labels} AS labels FROM submissions m "
+        f"CROSS JOIN sessions s WHERE s.key = m.session AND {unstarted.failed_to_start(db)}"
+    )
+    condition, parameters = where(db, replace(selection, since=None, until=None))
+    rows = db.execute(f"SELECT id FROM ({failed}) AS failed WHERE {condition}", parameters)
+    first, last = _first_and_last_ms(selection)
+    return sum(first <= time_of(id) <= last for (id,) in rows)
+
+
+def _first_and_last_ms(selection: Selection) -> tuple[int, int]:
+    since, until = selection.since, selection.until
+    return to_ms(since) if since else 0, to_ms(until) - 1 if until else NEVER
 
 
 def _wanted(selection: Selection, search: str | None, status: str | None) -> SessionFilter:
@@ -272,17 +295,15 @@ class _Finder:
         self, filters: Sequence[SessionFilter], limit: int | None
     ) -> Iterator[listing.Match]:
         """Yields the first sessions that pass any of the filters, each of them once."""
-        if self._wanted.status == "paused":
-            filters = [*filters, *(each._replace(status="partly_decided") for each in filters)]
+        if also := _ALSO_FINDS.get(self._wanted.status):
+            filters = [*filters, *(each._replace(status=also) for each in filters)]
         lists = [listing.matches(self._engine, each, limit, None, self._db) for each in filters]
         merged = heapq.merge(*lists, key=lambda match: match.row.place, reverse=True)
         distinct = (next(same) for _, same in groupby(merged, lambda match: match.row.id))
         return islice(distinct, limit)
 
     def _was_active(self) -> Clause:
-        since, until = self._selection.since, self._selection.until
-        first = to_ms(since) if since else 0
-        return Clause("s.updated_at BETWEEN ? AND ?", (first, to_ms(until) - 1 if until else NEVER))
+        return Clause("s.updated_at BETWEEN ? AND ?", _first_and_last_ms(self._selection))
 
     def _has_calls(self, selection: Selection) -> Clause:
         calls = self._from_calls("1", selection)

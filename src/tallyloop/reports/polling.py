@@ -1,8 +1,10 @@
 """Cheap questions that a live display can ask often, to learn whether a report is worth running."""
 
-from tallyloop.store import Database, Store
+from tallyloop.store import Database, Store, unstarted
 from tallyloop.store.ledger import FAMILY
+from tallyloop.store.sql import Transaction
 from tallyloop.store.store import read_internal
+from tallyloop.store.submissions import IS_OPEN
 
 
 async def change_marker(store: Store, session: str | None = None) -> str:
@@ -31,7 +33,14 @@ async def change_marker(store: Store, session: str | None = None) -> str:
         ).fetchall()
         return sum(count for _, one_session, count in holders if store.is_held(db, one_session))
 
-    def query(db: Database) -> str:
+    def count_submissions(db: Database, which: str) -> int:
+        """An input that is queued, or fails before its run, changes no session's row."""
+        counting = f"SELECT count(*) FROM submissions m WHERE {which}"
+        if session:
+            counting += f" AND m.session IN (SELECT key FROM sessions WHERE {condition})"
+        return int(db.execute(counting, parameters).fetchone()[0])
+
+    def query(db: Transaction) -> str:
         figures = db.execute(
             "SELECT count(*), sum(seq), max(updated_at), count(holder) FROM sessions "
             f"WHERE {condition}",
@@ -39,6 +48,8 @@ async def change_marker(store: Store, session: str | None = None) -> str:
         ).fetchone()
         if figures[-1]:
             figures = (*figures, count_held(db))
+        for which in (IS_OPEN, unstarted.failed_to_start(db)):
+            figures = (*figures, count_submissions(db, which))
         return "-".join(str(figure or 0) for figure in figures)
 
     return await read_internal(store, query)
@@ -57,12 +68,12 @@ async def has_calls(store: Store) -> bool:
 
 
 async def has_sessions(store: Store) -> bool:
-    """Returns whether any session has a record or a call. A run may end before it makes a call.
+    """Returns whether any session has a record, a call or a submitted input.
 
     Raises:
         StoreError: The store cannot be read.
     """
-    query = "SELECT 1 FROM sessions WHERE seq > 0 LIMIT 1"
+    query = "SELECT 1 FROM sessions WHERE seq > 0 UNION ALL SELECT 1 FROM submissions LIMIT 1"
     return await has_calls(store) or bool(
         await read_internal(store, lambda db: db.execute(query).fetchone())
     )

@@ -21,6 +21,8 @@ _WORDS = {
     "interrupted": ("Interrupted", "The run is unfinished, and no process has it open."),
     "decided": ("Decided", "Every call has been decided, and the run has not been resumed."),
     "partly_decided": ("Partly decided", "It still waits for a decision on {}."),
+    "queued": ("Queued", "A prompt waits in the queue {}."),
+    "not_started": ("Failed to start", "The last prompt failed before its run began: {}"),
     "ready": ("Ready", ""),
     "paused": ("Paused", "It waits for a decision on {}."),
     "finished": ("Finished", ""),
@@ -36,6 +38,8 @@ _WORDS = {
 STOPPED_KINDS = ("blocked", "limit", "max_tokens", "refusal", "other")
 # The kinds that are cases of the status "interrupted".
 DECIDED_KINDS = ("decided", "partly_decided")
+# The kinds that tell of a submitted input, and take the place of the ending of the run before it.
+UNSTARTED_KINDS = ("queued", "not_started")
 
 
 class SessionEnding(Value, frozen=True):
@@ -46,6 +50,7 @@ class SessionEnding(Value, frozen=True):
             a "limit", cut off at "max_tokens", a "refusal", or stopped for some "other" reason of
             the provider's. So it is "finished" only if the answer is whole. If nothing has run
             since a decision, it is "decided", or "partly_decided" while other calls still wait.
+            After the last run, a submitted input may be "queued", or have failed and "not_started".
         reason: Why, on one line. It is empty if there is nothing to explain. It may quote an error
             or a hook, so it is for the operator and not for the application's users.
     """
@@ -73,9 +78,9 @@ def run_end_of(state: AgentState, *, ends_with_decision: bool) -> RunEnd:
             return RunEnd()
         return RunEnd("partly_decided" if state.pending else "decided", _tool_names(state.pending))
     if state.is_blocked:
-        return RunEnd("blocked", excerpt(state.run.blocked or "", _DETAIL_CHARS))
+        return RunEnd("blocked", shortened(state.run.blocked or ""))
     if state.phase is Phase.FAILED:
-        return RunEnd(None, excerpt(state.run.failure, _DETAIL_CHARS))
+        return RunEnd(None, shortened(state.run.failure))
     if state.phase is Phase.PAUSED:
         return RunEnd(None, _tool_names(state.pending))
     if state.phase is not Phase.FINISHED or state.run.ends is Stop.END_TURN:
@@ -83,20 +88,24 @@ def run_end_of(state: AgentState, *, ends_with_decision: bool) -> RunEnd:
     outcome = state.outcome
     if outcome is None or outcome.stop not in STOPPED_KINDS:
         return RunEnd("other")
-    return RunEnd(str(outcome.stop), excerpt(outcome.limit, _DETAIL_CHARS))
+    return RunEnd(str(outcome.stop), shortened(outcome.limit))
 
 
 def ending_of(status: str, run_end: RunEnd) -> SessionEnding:
     """Return the ending of a session that has this status."""
-    kind = status
-    has_stopped = status in (Phase.FINISHED, Phase.FAILED, Phase.CANCELLED)
-    if has_stopped and run_end.kind in STOPPED_KINDS:
-        kind = run_end.kind
-    if status == "interrupted" and run_end.kind in DECIDED_KINDS:
-        kind = run_end.kind
+    finer_kinds: tuple[str, ...] = UNSTARTED_KINDS
+    if status == "interrupted":
+        finer_kinds = DECIDED_KINDS
+    elif status in (Phase.FINISHED, Phase.FAILED, Phase.CANCELLED):
+        finer_kinds += STOPPED_KINDS
+    kind = run_end.kind if run_end.kind in finer_kinds else status
     _, reason = _WORDS[kind]
     return SessionEnding(kind, reason.format(run_end.detail))
 
 
+def shortened(detail: str) -> str:
+    return excerpt(detail, _DETAIL_CHARS)
+
+
 def _tool_names(pending: Sequence[Pending]) -> str:
-    return excerpt(", ".join(dict.fromkeys(each.call.name for each in pending)), _DETAIL_CHARS)
+    return shortened(", ".join(dict.fromkeys(each.call.name for each in pending)))

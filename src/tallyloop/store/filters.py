@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.text import excerpt, require_name
-from tallyloop.store.endings import DECIDED_KINDS, STOPPED_KINDS
+from tallyloop.store.endings import DECIDED_KINDS, STOPPED_KINDS, UNSTARTED_KINDS
 from tallyloop.store.search import MAX_SEARCH_CHARS, searchable
 from tallyloop.store.sessions import STATUSES
 
@@ -50,7 +50,7 @@ def checked_filter(
     labels: object, status: object, search: object, subagents: bool
 ) -> SessionFilter:
     """Return the filter that `Store.sessions` was given, or raise `ConfigError`."""
-    allowed = (*STATUSES, *STOPPED_KINDS, *DECIDED_KINDS)
+    allowed = (*STATUSES, *STOPPED_KINDS, *DECIDED_KINDS, *UNSTARTED_KINDS)
     if status is not None and status not in allowed:
         raise ConfigError(f"status must be one of {', '.join(allowed)}, not {shown(status)}.")
     if search is None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from tallyloop.core.errors import ConfigError, StoreDamaged
 from tallyloop.core.state import AgentState, Phase
 from tallyloop.core.text import require_name
-from tallyloop.store import index, ledger, search, sessions
+from tallyloop.store import index, ledger, search, sessions, unstarted
 from tallyloop.store.endings import DECIDED_KINDS, STOPPED_KINDS, RunEnd, SessionEnding, ending_of
 from tallyloop.store.engine import Engine
 from tallyloop.store.filters import Clause, SessionFilter, has_labels, shown
@@ -31,7 +31,7 @@ _IS_ROOT = "(s.parent IS NULL OR (SELECT 1 FROM sessions p WHERE p.id = s.parent
 
 
 class _Row(NamedTuple):
-    """A session that may be listed. The last three columns are null unless it is indexed."""
+    """A session that may be listed. `title` and the two after it are null unless it is indexed."""
 
     rank: int
     updated_at: int
@@ -45,6 +45,8 @@ class _Row(NamedTuple):
     title: str | None
     end_kind: str | None
     end_detail: bytes | None
+    queue: str | None
+    failure_to_start: bytes | None
     is_indexed: bool = True
 
     @property
@@ -88,7 +90,7 @@ class _Query:
         self._conditions.append(condition)
         self._parameters += parameters
 
-    def rows(self, db: Database, start: tuple[int, int] | None, limit: int | None) -> list[_Row]:
+    def rows(self, db: Transaction, start: tuple[int, int] | None, limit: int | None) -> list[_Row]:
         time, key = self.order
         if start is not None:
             self.where(f"({time}, {key}) < (?, ?)", *start)
@@ -100,7 +102,8 @@ class _Query:
             order = f"1 DESC, {order}"
         query = (
             f"SELECT {rank.sql}, s.updated_at, s.key, s.id, s.parent, s.phase, {db.live_holder}, "
-            f"s.lease, s.created_at, {self.from_index} FROM {self.tables} "
+            f"s.lease, s.created_at, {self.from_index}, {unstarted.QUEUE}, "
+            f"{unstarted.last_failure(db)} FROM {self.tables} "
             f"WHERE {' AND '.join(self._conditions) or 'TRUE'} ORDER BY {order}"
         )
         if limit is not None:
@@ -146,7 +149,7 @@ def matches(
     sources = [_unindexed(db, wanted, start, limit)]
     if db.format >= index.FIRST_FORMAT:
         if wanted.status not in _UNDER_WAY_KINDS:
-            sources.append(_at_rest(wanted).rows(db, start, limit))
+            sources.append(_at_rest(db, wanted).rows(db, start, limit))
         if wanted.status is None:
             sources.append(_under_way(wanted).rows(db, start, limit))
         elif wanted.status in _UNDER_WAY_KINDS:
@@ -203,12 +206,17 @@ def _indexed(wanted: SessionFilter) -> _Query:
     return query
 
 
-def _at_rest(wanted: SessionFilter) -> _Query:
+def _at_rest(db: Transaction, wanted: SessionFilter) -> _Query:
     query = _indexed(wanted)
     query.order = ("l.active_at", "l.session") if wanted.labels else ("s.active_at", "s.key")
     query.where(f"{query.order[0]} > {index.UNDER_WAY}")
-    if wanted.status in STOPPED_KINDS:
-        query.where("s.end_kind = ?", wanted.status)
+    queue, failure = unstarted.QUEUE, unstarted.last_failure(db)
+    if wanted.status == "queued":
+        query.where(f"{queue} IS NOT NULL")
+    elif wanted.status == "not_started":
+        query.where(f"{failure} IS NOT NULL AND {queue} IS NULL")
+    elif wanted.status in STOPPED_KINDS:
+        query.where(f"s.end_kind = ? AND {failure} IS NULL AND {queue} IS NULL", wanted.status)
     elif wanted.status is not None:
         query.where("s.resting_phase = ?", wanted.status)
     return query
@@ -258,7 +266,7 @@ def _matching(
             if not (has_text and has_labels(state.labels, wanted.labels)):
                 continue
             title, labels = texts.title, state.labels
-        ending = ending_of(status, run_end)
+        ending = ending_of(status, unstarted.run_end_of(row.queue, row.failure_to_start) or run_end)
         if wanted.status in (None, status, ending.kind):
             yield Match(row, held, title or "", ending, labels)
 

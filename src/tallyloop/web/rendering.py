@@ -25,6 +25,7 @@ from tallyloop.reports import (
     format_short,
 )
 from tallyloop.web.commands import Commands
+from tallyloop.web.direction import direction_of
 
 _markdown = MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
 
@@ -72,6 +73,7 @@ _templates.filters |= {
     "percent": format_percent,
     "short": format_short,
 }
+_templates.globals["direction_of"] = direction_of
 _templates.globals["link"] = link
 _templates.globals["commands_for"] = Commands
 

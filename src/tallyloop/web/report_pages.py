@@ -16,10 +16,12 @@ _SESSION_ORDERS = {"recent": "Latest"} | _ORDERS
 _ENDING_KINDS = (
     "paused",
     "partly_decided",
+    "queued",
     "running",
     "interrupted",
     "decided",
     "failed",
+    "not_started",
     "blocked",
     "cancelled",
     "ready",
@@ -72,6 +74,7 @@ class ReportPages:
             "latest": await reports.find_sessions(store, selection, limit=6),
             "waiting": waiting,
             "waiting_count": waiting_count,
+            "stalled_count": await reports.count_sessions(store, selection, status="interrupted"),
             "usages": usages,
             "cap_count": cap_count,
         }

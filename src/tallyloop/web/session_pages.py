@@ -14,7 +14,6 @@ from tallyloop.frontend import require_name
 from tallyloop.web import charts
 from tallyloop.web.agent_costs import costs_by_agent
 from tallyloop.web.blocks import Block
-from tallyloop.web.direction import direction_of
 from tallyloop.web.filters import Filters
 from tallyloop.web.pages import Site
 from tallyloop.web.passages import CHARACTERS_PER_PAGE, Passage
@@ -157,7 +156,6 @@ def _render_session(transcripts: Mapping[str, Transcript], values: dict[str, Any
         chart=charts.per_call(steps, [links.to_step(step) for step in steps]) if steps else None,
         agents=costs_by_agent(explanation.session, explanation.steps),
         like_runs=like_runs,
-        direction_of=direction_of,
         **values,
     )
 

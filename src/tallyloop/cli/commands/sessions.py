@@ -14,8 +14,9 @@ from tallyloop.cli.ledger_table import count_text
 from tallyloop.cli.stores import open_to_read
 from tallyloop.cli.tables import Column, numeric_columns, write_table
 from tallyloop.cli.terminal import write_json
-from tallyloop.frontend import utc_text
+from tallyloop.frontend import excerpt, utc_text
 
+_REASON_CHARS = 120  # The table is as wide as its longest row. JSON has the whole reason.
 _COLUMNS = (
     Column("session"),
     Column("status"),
@@ -34,7 +35,7 @@ _COLUMNS = (
     "--status",
     metavar="STATUS",
     help="running, interrupted, ready, paused, finished, failed or cancelled; or an ending: "
-    "blocked, limit, max_tokens, refusal, other, decided or partly_decided.",
+    "blocked, limit, max_tokens, refusal, other, decided, partly_decided, queued or not_started.",
 )
 @click.option("--search", metavar="TEXT", help="Only with this in the id, a prompt or a reply.")
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="At most this many.")
@@ -92,13 +93,14 @@ def _in_tree_order(infos: Sequence[SessionInfo]) -> Iterator[tuple[SessionInfo, 
 def _session_cells(info: SessionInfo, depth: int) -> list[str]:
     totals = info.totals
     tokens = totals.usage.input_tokens + totals.usage.output_tokens
+    reason = excerpt(info.ending.reason, _REASON_CHARS)
     return [
         "  " * depth + info.id,
         _status_text(info),
         f"{info.updated_at:%Y-%m-%d %H:%M}",
         f"{totals.calls:,}",
         count_text(tokens, estimated=totals.estimated_calls > 0),
-        f"{info.title}  [{info.ending.reason}]" if info.ending.reason else info.title,
+        f"{info.title}  [{reason}]".lstrip() if reason else info.title,
     ]
 
 
