@@ -138,7 +138,7 @@ async def test_the_dashboard_tells_a_filtered_prompt_and_a_deferred_call_from_fa
         page = await get(origin, "/session", {"id": "s"})
     statuses = {tag.get("data-status") for tag in page.tags}
     assert "Filtered" in page.text and "refused" not in statuses
-    assert "has deferred its result" in page.text and '{"job": ' in page.text
+    assert "has deferred its result" in page.text and MARKUP in page.text
     assert not any(tag.get("id") == "planted" for tag in page.tags)
 
 

@@ -104,7 +104,7 @@ async def test_a_sub_agents_page_decides_through_its_parent(db):
         assert (await (await only_form(origin, child)).post(origin, "approve")).status == 303
         page = await session_page(origin, child)
     assert (forms_of(page), await verdicts(db)) == ([], [("approved", "dashboard")])
-    assert "Decided, and not yet resumed" in page.text
+    assert "The last decision: a sub-agent's pay: approved by dashboard" in page.text
 
 
 async def test_a_session_that_a_tool_left_paused_is_decided_on_its_own_page(db):
@@ -379,7 +379,24 @@ async def test_the_page_warns_that_a_queued_input_may_overtake_a_programs_run(db
     await shop.pause(db)
     await Runner(None, store=db, name="shop").submit("Next.", session="s")
     async with deciding(db) as origin:
-        assert "An input waits behind this run" in (await session_page(origin)).text
+        assert "gets there first gives up the rest" in (await session_page(origin)).text
+
+
+async def test_a_submitted_run_says_what_waits_behind_it_and_when_its_runner_has_failed(db):
+    def broken(**_):
+        raise RuntimeError("No such tenant.")
+
+    async with Runner(Shop(PAY).make, store=db) as runner:
+        sent = await runner.wait(await runner.submit("Go.", session="s"))
+    behind = await Runner(None, store=db).submit("Next.", session="s")
+    async with deciding(db) as origin:
+        assert "1 more input waits behind this run" in (await session_page(origin)).text
+        await (await only_form(origin)).post(origin, "approve")
+        async with Runner(broken, store=db) as runner:
+            assert [(await runner.wait(each)).status for each in (sent, behind)] == ["failed"] * 2
+        text = (await session_page(origin)).text
+    assert "could not go on with it: RuntimeError: No such tenant." in text
+    assert "goes on with the run by itself" not in text
 
 
 async def test_a_run_that_stops_after_it_was_resumed_is_interrupted_and_not_just_decided(db):

@@ -340,6 +340,17 @@ async def test_a_pages_images_share_one_reading_of_the_journal_until_it_changes(
         assert (await get(origin, links[0])).status == 404
 
 
+async def test_a_session_without_a_call_has_its_labels_and_times_have_seconds(db):
+    session = chat(db, ["Yes."], labels={"customer": "acme"})
+    await session.ask("Well?")
+    await session.fork("fork")
+    assert "customer=acme" in (await shown(db, "fork")).text
+    (row,) = await session.calls()
+    blocks = blocks_of(await shown(db))
+    assert blocks["system"].startswith("Tools ")
+    assert any(f"{row.started_at:%H:%M:%S}" in text for text in blocks.values())
+
+
 async def test_a_call_whose_process_died_is_not_shown_as_open(db):
     row = CallRow("c", "s", "run", "p", "m", moment(0), Usage(5), root_session="s")
     await append(db, "s", r.InputAppended(UserMessage("Go.")), r.RunStarted("run"))

@@ -56,7 +56,7 @@ def call_block(item: CallItem, number: int | None, step: Step | None, status: Ca
         status="" if status is CallStatus.OK else status,
         text=" ".join(sentences),
         at=row.started_at,
-        references=(Reference("Go to that call", previous.anchor),) if previous else (),
+        references=(Reference("Go to the attempt before", previous.anchor),) if previous else (),
         body=Passage(item.anchor, "Error", item.error_message) if item.error_message else None,
         row=row,
         number=number,

@@ -49,12 +49,16 @@ class Continuation:
         by: "runner" or "worker" for a submitted run, which goes on by itself. "command" if the
             session remembers how `tallyloop resume` can run it. "tool" if a tool opened it with
             `Session(parent=...)`, so that no command takes it. Otherwise "program".
-        queue: The name of the queue, if the run or an input behind it was submitted to one.
+        queue: The name of the queue that the session's latest input was submitted to, if any was.
+        inputs_behind: How many submitted inputs wait for the run to end.
+        failure: Why a runner or a worker could not go on with it, if one has given up trying.
         missing_flags: The flags that `tallyloop resume` must be given again.
     """
 
     by: Literal["runner", "worker", "command", "tool", "program"]
     queue: str = ""
+    inputs_behind: int = 0
+    failure: str = ""
     missing_flags: tuple[str, ...] = ()
 
     @property
@@ -69,15 +73,16 @@ async def read_continuation(store: Store, session: str, state: AgentState) -> Co
         return Continuation("tool")
     inbox = Inbox(store, session)
     route = await inbox.route()
-    queue = ""
-    if route is not None:
-        if state.run.submitted:
-            by_runner = route.namespace == RUNNER_NAMESPACE
-            return Continuation("runner" if by_runner else "worker", route.queue)
-        if any(not submission.stopped for submission in await inbox.all()):
-            queue = route.queue
+    submissions = await inbox.all() if route else []
+    behind = sum(not each.stopped and each.run != state.run.id for each in submissions)
+    queue = route.queue if route else ""
+    if route and state.run.submitted:
+        failure = next((each.error for each in submissions if each.id == state.run.id), "")
+        if route.namespace == RUNNER_NAMESPACE:
+            return Continuation("runner", queue, behind, failure)
+        return Continuation("worker", queue, behind, failure)
     options = await store.options(session)
     if not (options.get("model") or options.get("agent")):
-        return Continuation("program", queue)
+        return Continuation("program", queue, behind)
     missing = [flag for name, flag in _URL_FLAGS.items() if options.get(name) == WITHHELD_URL]
-    return Continuation("command", queue, tuple(missing))
+    return Continuation("command", queue, behind, missing_flags=tuple(missing))

@@ -46,7 +46,12 @@ def opening_block(item: EventItem) -> Block:
     assert isinstance(item.entry.record, r.PrefixChanged | r.Forked)
     prefix = item.entry.record.prefix
     body = Passage(item.anchor, "System prompt", prefix.system) if prefix.system else None
-    label = "System prompt" if body else "No system prompt"
+    if body:
+        label = "System prompt"
+    elif prefix.examples:
+        label = "Tools and examples" if _tools_by_name(prefix) else "Examples"
+    else:
+        label = "Tools"
     folded = _tools_and_examples(item, prefix, PromptPrefix())
     return Block(kind="system", anchor=item.anchor, label=label, body=body, folded=folded)
 

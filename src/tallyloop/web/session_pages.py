@@ -11,6 +11,7 @@ from aiohttp import web
 
 from tallyloop import Document, reports
 from tallyloop.frontend import require_name
+from tallyloop.runner import Inbox
 from tallyloop.web import charts
 from tallyloop.web.agent_costs import costs_by_agent
 from tallyloop.web.blocks import Block
@@ -61,7 +62,12 @@ class SessionPages:
         }
         if filters.page > transcripts[session].pages:
             raise web.HTTPNotFound
+        steps = transcripts[session].steps
+        labels = await Inbox(self._store, session).labels()
+        if steps and not labels:  # A session that has been forgotten has them only in its calls.
+            labels = steps[-1].row.labels
         values |= {
+            "labels": labels,
             "explanation": explanation,
             "headings": headings,
             "tally": await reports.total(self._store, reports.Selection(session=session)),
