@@ -105,6 +105,7 @@ async def test_a_sub_agents_page_decides_through_its_parent(db):
         page = await session_page(origin, child)
     assert (forms_of(page), await verdicts(db)) == ([], [("approved", "dashboard")])
     assert "The last decision: a sub-agent's pay: approved by dashboard" in page.text
+    assert "Needs approval" not in page.text
 
 
 async def test_a_session_that_a_tool_left_paused_is_decided_on_its_own_page(db):

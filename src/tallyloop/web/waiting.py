@@ -8,10 +8,11 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from tallyloop import Pending, Store, StoredDecision, reports
+from tallyloop import Pending, Store, StoredDecision, Wait, reports
 from tallyloop.frontend import encode_json
 from tallyloop.web.access import ALLOWS_DECISIONS
 from tallyloop.web.arguments import Argument, editable_text, rows_of
+from tallyloop.web.blocks import Block
 from tallyloop.web.commands import Commands
 from tallyloop.web.continuation import Continuation, find_owner, read_continuation
 from tallyloop.web.pages import Site
@@ -86,6 +87,8 @@ class UnfinishedRun:
         is_held: Whether a live process has the session open.
         is_paused: Whether nothing can run until there is a decision.
         decided: The last decision, if no process has gone on with the run since.
+        undelivered: The ids of sub-agents' calls that have been decided. A sub-agent's own journal
+            has them as waiting until it is resumed.
     """
 
     session: str
@@ -94,6 +97,7 @@ class UnfinishedRun:
     is_held: bool
     is_paused: bool
     decided: StoredDecision | None
+    undelivered: set[str]
 
 
 async def read_run(store: Store, session: str) -> UnfinishedRun | None:
@@ -110,7 +114,8 @@ async def read_run(store: Store, session: str) -> UnfinishedRun | None:
         decided = decisions[-1]
     calls = waiting_calls(state.pending, decisions)
     continuation = await read_continuation(store, session, state)
-    return UnfinishedRun(session, calls, continuation, is_held, is_paused, decided)
+    undelivered = {each.call for slot in state.unsettled for each in slot.decisions}
+    return UnfinishedRun(session, calls, continuation, is_held, is_paused, decided, undelivered)
 
 
 @dataclass(frozen=True)
@@ -155,6 +160,11 @@ class Waiting:
     is_given_up: bool = False
     run: UnfinishedRun | None = None
     calls: list[WaitingCall] = field(default_factory=list)
+
+    def status_of(self, block: Block) -> str:
+        """Returns a block's status, allowing for a decision that its sub-agent has yet to get."""
+        is_decided = self.run is not None and block.call_id in self.run.undelivered
+        return "decided" if is_decided and block.status in tuple(Wait) else block.status
 
 
 async def read_waiting(site: Site, request: web.Request, family: Sequence[Transcript]) -> Waiting:
