@@ -81,7 +81,7 @@ async def test_the_command_the_exports_and_the_dashboard_show_it(serve, db):
     assert tallyloop_json(*usage)["billed_cost_usd"] == "0.25"
 
     first, _ = read_csv(tallyloop(*usage, "--calls", "--csv").stdout)
-    assert list(first.values())[-7:] == ["{}", "true", "'=<b>big", "priority", "fast", "", "0"]
+    assert list(first.values())[-9:-2] == ["{}", "true", "'=<b>big", "priority", "fast", "", "0"]
     [total] = read_csv(tallyloop(*usage, "--csv").stdout)
     assert list(total.items())[-3:-1] == [("billed_calls", "1"), ("billed_cost_usd", "0.25")]
 
