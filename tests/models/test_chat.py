@@ -23,7 +23,7 @@ from tallyloop import (
     open_model,
 )
 from tallyloop.models.failures import http_failure
-from tallyloop.models.sse import FrameReader
+from tallyloop.models.http.sse import SseReader
 from tallyloop.models.transcript import Transcript
 from tallyloop.testing import HttpError, Raw, Reply, call
 
@@ -135,7 +135,7 @@ def test_frames_are_the_same_however_the_bytes_are_split(newline):
     for pieces in range(len(body)):
         cuts, reader = (
             [0, *sorted(rng.sample(range(1, len(body)), pieces)), len(body)],
-            FrameReader(),
+            SseReader(),
         )
         frames = [frame for start, end in pairwise(cuts) for frame in reader.feed(body[start:end])]
         assert frames + reader.finish() == expected

@@ -29,8 +29,8 @@ from tallyloop import ConfigError, ErrorKind, ModelError, Session, Usage, open_m
 from tallyloop.core.usage import Served
 from tallyloop.frontend import Endpoint
 from tallyloop.models.access import find_access
+from tallyloop.models.http.secrets import KeyMasker
 from tallyloop.models.request_url import request_url
-from tallyloop.models.secrets import KeyMasker
 from tallyloop.models.spec import resolve_spec
 from tallyloop.testing import HttpError, Raw, call
 

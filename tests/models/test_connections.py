@@ -127,7 +127,7 @@ async def test_a_child_does_not_wait_for_its_parent_to_learn_the_window(serve):
 
 LOADING_PRICES = """
 import asyncio, os, signal, sys, threading
-from tallyloop.models import prices
+from tallyloop.models.billing import prices
 
 threading.Thread(target=asyncio.run, args=[prices.load()]).start()
 while "genai_prices" not in sys.modules:

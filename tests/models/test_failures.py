@@ -37,8 +37,8 @@ from tallyloop import (
     run_subagent,
     tool,
 )
-from tallyloop.models import network
 from tallyloop.models.failures import http_failure, stream_failure
+from tallyloop.models.http import network
 from tallyloop.testing import HttpError, Raw, ScriptedModel, call
 
 ONCE = RetryPolicy(max_attempts=1)

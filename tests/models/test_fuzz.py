@@ -28,7 +28,7 @@ from tallyloop import (
 )
 from tallyloop.core import codec
 from tallyloop.models.converse.event_stream import EventStreamReader
-from tallyloop.models.sse import FrameReader
+from tallyloop.models.http.sse import SseReader
 from tallyloop.models.wires import WIRES
 from tallyloop.testing import Reply, call
 from tallyloop.testing.wires.anthropic import AnthropicWire
@@ -53,7 +53,7 @@ seeds = st.integers(0, 2**64)
 
 
 def frames_in(pieces):
-    reader = FrameReader()
+    reader = SseReader()
     for piece in pieces:
         yield from reader.feed(piece)
     yield from reader.finish()

@@ -10,7 +10,7 @@ from oracles import validate
 from support import SPECS, ask, gemini, make_agent, sse, typed
 
 from tallyloop import Citation, CodeExecution, Draft, GenerationStarted, Stop, WebSearch, open_model
-from tallyloop.models.sse import FrameReader
+from tallyloop.models.http.sse import SseReader
 from tallyloop.models.wires import WIRES
 from tallyloop.testing import Raw
 
@@ -28,7 +28,7 @@ def streams(recorded):
 
 
 def decode(protocol, chunks):
-    draft, reader = Draft(), FrameReader()
+    draft, reader = Draft(), SseReader()
     target = open_model(SPECS[protocol], base_url="http://127.0.0.1:1").target
     decoder = WIRES[protocol].decoder(draft, target)
     for frame in [*(frame for chunk in chunks for frame in reader.feed(chunk)), *reader.finish()]:

@@ -41,7 +41,7 @@ from tallyloop import (
 from tallyloop.context.cutting import cut_message, plain_marker
 from tallyloop.convert import to_anthropic, to_openai
 from tallyloop.core.request import Memo
-from tallyloop.models.prices import PublishedPrice
+from tallyloop.models.billing.prices import PublishedPrice
 from tallyloop.models.wires import WIRES
 from tallyloop.reports import total
 from tallyloop.testing import HttpError, Raw, Reply, ScriptedModel

@@ -13,7 +13,7 @@ from schema_rig import example_of
 from schema_rules import OUTPUT_CHECKS, output_faults
 
 from tallyloop.models.schemas import OUTPUT_RULES, adapt_output
-from tallyloop.tools.output import output_type
+from tallyloop.tools.answers.output_type import output_type
 
 EVERYONE = set(OUTPUT_RULES)
 

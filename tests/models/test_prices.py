@@ -12,7 +12,7 @@ import pytest
 from support import ask, make_agent, sse, tallyloop_json, typed
 
 from tallyloop import Price, Session, Usage, open_model
-from tallyloop.models.prices import PublishedPrice
+from tallyloop.models.billing.prices import PublishedPrice
 from tallyloop.models.providers import PROVIDERS
 from tallyloop.testing import HttpError, Raw, Reply
 

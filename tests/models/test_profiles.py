@@ -20,7 +20,8 @@ from tallyloop import (
     add_provider,
     open_model,
 )
-from tallyloop.models import prices, providers
+from tallyloop.models import providers
+from tallyloop.models.billing import prices
 from tallyloop.testing import Raw, Reply, call
 
 ABSENT = object()

@@ -21,7 +21,7 @@ from tallyloop import (
     open_model,
 )
 from tallyloop.models.failures import http_failure
-from tallyloop.models.sse import FrameReader
+from tallyloop.models.http.sse import SseReader
 from tallyloop.models.wires import WIRES
 from tallyloop.testing import Raw
 
@@ -62,7 +62,7 @@ def expected(case):
 
 
 def decode(protocol, chunks):
-    draft, reader = Draft(), FrameReader()
+    draft, reader = Draft(), SseReader()
     target = open_model(SPECS[protocol], base_url="http://127.0.0.1:1").target
     decoder = WIRES[protocol].decoder(draft, target)
     try:

@@ -13,12 +13,12 @@ from yarl import URL
 
 from tallyloop import Draft, Price, Session, Usage, open_model
 from tallyloop.core.usage import Served, to_cost
-from tallyloop.models import separate_counts, stated_cost
 from tallyloop.models.anthropic import usage as anthropic_usage
+from tallyloop.models.billing import separate_counts, stated_cost
+from tallyloop.models.billing.prices import published_window
+from tallyloop.models.billing.pricing import Pricing
 from tallyloop.models.chat import usage as chat_usage
 from tallyloop.models.gemini import usage as gemini_usage
-from tallyloop.models.prices import published_window
-from tallyloop.models.pricing import Pricing
 from tallyloop.models.wires import WIRES
 from tallyloop.testing import Raw
 

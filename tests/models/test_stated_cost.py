@@ -21,7 +21,7 @@ from tallyloop import (
     open_store,
 )
 from tallyloop.core.usage import Served
-from tallyloop.models.pricing import Pricing
+from tallyloop.models.billing.pricing import Pricing
 from tallyloop.testing import Raw, Reply, call
 
 COUNTS = {"prompt_tokens": 1000, "completion_tokens": 100}

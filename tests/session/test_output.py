@@ -26,7 +26,7 @@ from tallyloop import (
     tool,
 )
 from tallyloop.testing import Reply, ScriptedModel, call
-from tallyloop.tools.output import output_type
+from tallyloop.tools.answers.output_type import output_type
 
 
 class Colour(enum.Enum):

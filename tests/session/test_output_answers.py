@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from tallyloop import Hooks, Session, tool
 from tallyloop.core.output import answer_from_result, answer_text, parse
 from tallyloop.testing import ScriptedModel, call
-from tallyloop.tools.output import output_type
+from tallyloop.tools.answers.output_type import output_type
 
 
 class Seat(BaseModel):

@@ -24,7 +24,7 @@ from tallyloop.core.output import (
 from tallyloop.models.schemas import adapt_output
 from tallyloop.models.schemas.rules import OUTPUT_RULES
 from tallyloop.testing import ScriptedModel
-from tallyloop.tools.output import output_type
+from tallyloop.tools.answers.output_type import output_type
 
 
 class Approve(BaseModel):

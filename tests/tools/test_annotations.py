@@ -12,7 +12,7 @@ from types import ModuleType
 import pytest
 
 from tallyloop import CancelToken, ConfigError, Toolbox, ToolCall, ToolContext, TraceContext
-from tallyloop.tools.output import output_type
+from tallyloop.tools.answers.output_type import output_type
 
 IMPORTS = """
 import decimal

@@ -174,7 +174,9 @@ def parser_of(output: Any) -> OutputParser | None:
     if not isinstance(output, type) and hasattr(output, "format") and hasattr(output, "parse"):
         parser: OutputParser = output
         return parser
-    from tallyloop.tools.output import output_type  # It imports pydantic, which is slow.
+    from tallyloop.tools.answers.output_type import (
+        output_type,  # It imports pydantic, which is slow.
+    )
 
     return output_type(output)
 

@@ -107,8 +107,8 @@ class Endpoint:
         """
         from yarl import URL
 
+        from tallyloop.models.http.transport import Transport
         from tallyloop.models.spec import open_model
-        from tallyloop.models.transport import Transport
 
         if self.url is None or not self.has_listing:
             return []

@@ -7,10 +7,10 @@ service that speaks one, such as Groq. One call to a model goes through these fi
 2. `adapting.py` fits the request's schemas to the model's profile, with `schemas/`. `profiles/`
    works that profile out.
 3. The protocol's `encode.py` turns the request into bytes, with `transcript.py`.
-4. `transport.py` posts them, and `sse.py` splits the response into frames. `access.py` has found
-   the address and the key, or a source of credentials that expire (`credentials.py`, `clouds/`).
+4. `http/` posts them, and splits the response into frames. `access.py` has found the address and
+   the key, or a source of credentials that expire (`credentials.py`, `clouds/`).
 5. The protocol's `decode.py` writes each frame to the reply's draft, with `decoding.py`, and its
-   `usage.py` reads the counts. `pricing.py` says what they cost.
+   `usage.py` reads the counts. `billing/` says what they cost.
 6. `failures/` turns an error from the provider into a `ModelError`. Only the loop retries.
 
 To add a provider that speaks one of these protocols, add a `Provider` to the table in

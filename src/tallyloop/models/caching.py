@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from tallyloop.core.messages import Value
-from tallyloop.models.separate_counts import written_for_12_hours, written_for_an_hour
+from tallyloop.models.billing.separate_counts import written_for_12_hours, written_for_an_hour
 
 
 class CacheRules(Value, frozen=True):

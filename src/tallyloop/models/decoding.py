@@ -1,9 +1,9 @@
 """`Decoder`, the base class that turns a stream's frames into a reply for every wire protocol."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -13,21 +13,12 @@ from tallyloop.core.errors import ErrorKind, ModelError
 from tallyloop.core.messages import Stop
 from tallyloop.core.text import excerpt
 from tallyloop.models.failures import is_error, stream_failure
+from tallyloop.models.http.frames import Frame, FrameReader
+from tallyloop.models.http.sse import SseReader
 from tallyloop.models.json_fields import json_or_text
-from tallyloop.models.sse import Frame, FrameReader
 from tallyloop.models.target import Target
 
 EventT = TypeVar("EventT")
-
-
-class ReadsFrames(Protocol):
-    """Splits one response into frames. Either method raises `ModelError` if that cannot be done."""
-
-    def feed(self, chunk: bytes) -> Iterable[Frame]:
-        """Take the next chunk, and give the frames that it completes."""
-
-    def finish(self) -> Iterable[Frame]:
-        """End the stream, and give any frames that its end completes."""
 
 
 class Decoder(ABC, Generic[EventT]):
@@ -76,9 +67,9 @@ class Decoder(ABC, Generic[EventT]):
             ValueError: `body` is not such a reply.
         """
 
-    def frame_reader(self) -> ReadsFrames:
+    def frame_reader(self) -> FrameReader:
         """Return what splits this call's response into frames, which by default are SSE's."""
-        return FrameReader()
+        return SseReader()
 
     def handle_done(self) -> None:
         """Take the `[DONE]` frame of Chat Completions, which gateways add to other protocols."""

@@ -13,7 +13,7 @@ from tallyloop.core.messages import Document, File, SystemMessage, ToolCall, Use
 from tallyloop.core.output import OutputFormat
 from tallyloop.core.request import Request
 from tallyloop.core.view import is_input
-from tallyloop.models.bodies import Body
+from tallyloop.models.http.bodies import Body
 from tallyloop.models.json_fields import Json
 from tallyloop.models.target import Target
 

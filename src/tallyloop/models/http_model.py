@@ -26,10 +26,11 @@ from tallyloop.core.usage import Served, Usage
 from tallyloop.core.window import Window
 from tallyloop.models import adapting
 from tallyloop.models.access import NO_PROJECT
-from tallyloop.models.bodies import Body
+from tallyloop.models.billing.pricing import Pricing
 from tallyloop.models.encoding import EncodedRequest, wire_name
 from tallyloop.models.failures.errors import ADVICE_FOR_KEY
-from tallyloop.models.pricing import Pricing
+from tallyloop.models.http.bodies import Body
+from tallyloop.models.http.transport import Transport
 from tallyloop.models.profiles.lessons import Lessons, possible_lessons
 from tallyloop.models.profiles.pdf_lessons import pdf_lessons
 from tallyloop.models.profiles.profile import ModelProfile
@@ -37,7 +38,6 @@ from tallyloop.models.profiles.sources import ProfileSources
 from tallyloop.models.request_url import request_url
 from tallyloop.models.schemas import AdaptedTools
 from tallyloop.models.target import Target
-from tallyloop.models.transport import Transport
 from tallyloop.models.wires import WIRES
 
 if TYPE_CHECKING:

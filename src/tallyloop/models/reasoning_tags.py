@@ -9,7 +9,7 @@ import re
 from tallyloop.core.draft import Draft, PartDraft
 from tallyloop.core.markdown import ends_in_code
 from tallyloop.core.messages import Stop
-from tallyloop.models.bodies import Body
+from tallyloop.models.http.bodies import Body
 from tallyloop.models.json_fields import json_or_text
 
 _CLOSER_BY_OPENER = {

@@ -28,8 +28,8 @@ from tallyloop.core.messages import (
     UserMessage,
 )
 from tallyloop.core.request import Request
-from tallyloop.models.bodies import PIECE_BYTES, Body, PiecedBody
 from tallyloop.models.encoding import NO_INPUT, wire_name, with_cache_mark
+from tallyloop.models.http.bodies import PIECE_BYTES, Body, PiecedBody
 from tallyloop.models.json_fields import Json, with_extra_body, without_empty
 from tallyloop.models.target import Target
 

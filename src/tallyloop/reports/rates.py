@@ -1,7 +1,7 @@
 """Estimates what a stored call would have cost with other counts. A row has a cost but no rates."""
 
 from tallyloop.core.usage import CallRow, Price, Usage
-from tallyloop.models.prices import PublishedPrice
+from tallyloop.models.billing.prices import PublishedPrice
 from tallyloop.models.providers import PROVIDERS
 
 # These are the usual ratios to the price of fresh input.

@@ -5,9 +5,9 @@ from typing import Any
 
 from tallyloop.core.draft import Draft
 from tallyloop.core.usage import Usage
+from tallyloop.models.billing.stated_cost import report_stated_cost
+from tallyloop.models.billing.stated_searches import report_stated_searches
 from tallyloop.models.json_fields import Json, count_at
-from tallyloop.models.stated_cost import report_stated_cost
-from tallyloop.models.stated_searches import report_stated_searches
 
 
 def report_usage(draft: Draft, usage: Json | None) -> None:

@@ -8,13 +8,13 @@ from msgspec import Struct
 from tallyloop.core import codec
 from tallyloop.core.draft import Draft
 from tallyloop.core.messages import Stop
+from tallyloop.models.billing.stated_cost import report_stated_cost
 from tallyloop.models.chat.calls import CallAssembler, CallDelta, FunctionDelta
 from tallyloop.models.chat.usage import report_usage
 from tallyloop.models.decoding import Decoder
 from tallyloop.models.finish_reasons import failure_for, stop_for
 from tallyloop.models.json_fields import Json
 from tallyloop.models.responses.hosted import citation_of
-from tallyloop.models.stated_cost import report_stated_cost
 from tallyloop.models.target import Target
 
 

@@ -1,10 +1,10 @@
 """Reads the usage object of a Chat Completions reply."""
 
 from tallyloop.core.draft import Draft
+from tallyloop.models.billing.reported_counts import ReportedCounts
+from tallyloop.models.billing.stated_cost import report_stated_cost
+from tallyloop.models.billing.stated_searches import report_stated_searches
 from tallyloop.models.json_fields import Json, count_at
-from tallyloop.models.reported_counts import ReportedCounts
-from tallyloop.models.stated_cost import report_stated_cost
-from tallyloop.models.stated_searches import report_stated_searches
 
 _ANTHROPIC_CACHE_KEYS = frozenset({"cache_read_input_tokens", "cache_creation_input_tokens"})
 

@@ -14,8 +14,8 @@ from zlib import crc32
 
 from tallyloop.core import codec
 from tallyloop.core.errors import ModelError
+from tallyloop.models.http.frames import Frame, check_frame_size
 from tallyloop.models.json_fields import json_or_text
-from tallyloop.models.sse import Frame, check_frame_size
 
 _PRELUDE = struct.Struct(">III")
 _CRC = struct.Struct(">I")

@@ -1,8 +1,8 @@
 """Reads the usage object of a reply in the Converse protocol."""
 
 from tallyloop.core.draft import Draft
+from tallyloop.models.billing.stated_cost import report_stated_cost
 from tallyloop.models.json_fields import Json, count_at
-from tallyloop.models.stated_cost import report_stated_cost
 
 
 def report_usage(draft: Draft, usage: Json | None) -> None:

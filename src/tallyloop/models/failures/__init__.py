@@ -1,8 +1,9 @@
 """Turns a provider's error, whether an HTTP status or an event in a stream, into a `ModelError`.
 
 `report.py` reads the error, whatever its shape. `classify.py` decides what it means, from the codes
-and wordings in `catalogue.py`, and `errors.py` builds the `ModelError`. All other code reads that
-error's fields, and never its words.
+and wordings in `catalogue.py`, `rejections.py` finds the setting that it rejects, and
+`retry_after.py` how long it asks us to wait. `errors.py` builds the `ModelError` from all of those.
+Other code reads that error's fields, and never its words.
 """
 
 from tallyloop.models.failures.errors import MAX_QUOTED_CHARS, http_failure, stream_failure

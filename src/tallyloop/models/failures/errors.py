@@ -6,10 +6,10 @@ from typing import Any
 from tallyloop.core.errors import ErrorKind, ModelError
 from tallyloop.core.text import excerpt
 from tallyloop.models.failures import catalogue, classify
+from tallyloop.models.failures.rejections import rejection_in
 from tallyloop.models.failures.report import Report, own_words, read_report, unwrapped
+from tallyloop.models.failures.retry_after import delay_in_headers, delay_in_text, delay_until_reset
 from tallyloop.models.json_fields import json_or_text
-from tallyloop.models.rejections import rejection_in
-from tallyloop.models.retry_after import delay_in_headers, delay_in_text, delay_until_reset
 
 MAX_QUOTED_CHARS = 500
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Set
 from typing import Any
 
 from tallyloop.core.draft import Draft
+from tallyloop.models.billing.stated_cost import report_stated_cost
 from tallyloop.models.json_fields import Json, count_at
-from tallyloop.models.stated_cost import report_stated_cost
 
 # Vertex AI gives the tier as a traffic type. These have other names in the Gemini API.
 _TIER_BY_TRAFFIC_TYPE = {

@@ -9,14 +9,14 @@ from yarl import URL
 
 from tallyloop.core.errors import ModelError
 from tallyloop.core.request import Request
-from tallyloop.models import prices
+from tallyloop.models.billing import prices
+from tallyloop.models.http.secrets import without_credentials
 from tallyloop.models.profiles import lessons
 from tallyloop.models.profiles.families import FAMILIES, OPEN_FAMILIES, facts_about
 from tallyloop.models.profiles.lessons import Lessons
 from tallyloop.models.profiles.listing import listed_facts, listing_urls
 from tallyloop.models.profiles.pdfs import pdf_facts
 from tallyloop.models.profiles.profile import Facts, ModelProfile, with_facts
-from tallyloop.models.secrets import without_credentials
 from tallyloop.models.target import Target
 from tallyloop.models.wires import Wire
 

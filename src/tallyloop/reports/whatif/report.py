@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tallyloop.core.protocols import GenerativeModel
 from tallyloop.core.usage import CallRow, Price
-from tallyloop.models import prices
+from tallyloop.models.billing import prices
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sql import checked_selection, where
 from tallyloop.reports.whatif.changes import ALL_RESULTS, Changes

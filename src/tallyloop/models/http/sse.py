@@ -5,19 +5,13 @@ contain, and aiohttp's fails on a line over 512 KiB.
 """
 
 from codecs import BOM_UTF8
-from typing import TypeAlias
 
-from tallyloop.core.errors import ErrorKind, ModelError
-from tallyloop.core.limits import MAX_FRAME_BYTES, MIB
+from tallyloop.models.http.frames import Frame, check_frame_size
 
 _MAX_STRAY_BYTES = 64 * 1024
 
-# A frame is the event's name and its data. It is a plain tuple, because making a named one would
-# take as long as decoding the data does.
-Frame: TypeAlias = tuple[bytes, bytes]
 
-
-class FrameReader:
+class SseReader:
     """Reads one stream, which may come in chunks of any size, in time linear in its length.
 
     Beyond the standard, it reads two ways in which real servers report an error in mid-stream. One
@@ -104,13 +98,3 @@ class FrameReader:
         if stray.startswith(b"{") and b'"error"' in stray:
             return [(b"error", stray)]
         return []
-
-
-def check_frame_size(size: int) -> None:
-    """Raise `ModelError` if a frame of `size` bytes is over the limit."""
-    if size > MAX_FRAME_BYTES:
-        raise ModelError(
-            f"The server sent a stream frame over the limit of {MAX_FRAME_BYTES // MIB} MiB. "
-            "Check that the base URL names a model server.",
-            ErrorKind.TOO_LARGE,
-        )

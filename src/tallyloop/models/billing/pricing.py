@@ -10,11 +10,11 @@ from msgspec.structs import astuple
 from yarl import URL
 
 from tallyloop.core.usage import EXACT, Served, Usage, served_name
-from tallyloop.models import prices
 from tallyloop.models.anthropic.usage import iterations_billed_apart, usage_of
+from tallyloop.models.billing import prices
+from tallyloop.models.billing.stated_searches import stated_searches
 from tallyloop.models.gemini.usage import served_tier
-from tallyloop.models.secrets import without_credentials
-from tallyloop.models.stated_searches import stated_searches
+from tallyloop.models.http.secrets import without_credentials
 from tallyloop.models.target import Target
 
 _Candidates: TypeAlias = tuple[prices.PublishedPrice, ...]

@@ -19,16 +19,16 @@ from tallyloop.core.json_schema import has_type
 from tallyloop.core.output import WRAPPER, OutputFormat, answer_json, answer_types
 from tallyloop.core.text import excerpt
 from tallyloop.tools.annotations import explain_undefined
-from tallyloop.tools.core_schemas import Node, rewritten
-from tallyloop.tools.descriptions import SchemaWithoutTitles
-from tallyloop.tools.output_schema import (
+from tallyloop.tools.answers.core_schemas import Node, rewritten
+from tallyloop.tools.answers.portable_schema import (
     is_recursive,
     is_strict,
     portable,
     same_but_for_descriptions,
 )
+from tallyloop.tools.answers.unions import TaggedUnions
+from tallyloop.tools.descriptions import SchemaWithoutTitles
 from tallyloop.tools.signature import problems_in
-from tallyloop.tools.unions import TaggedUnions
 
 # What a union is called depends on how it is written, and on the version of Python.
 _NAMES_OF_UNIONS = {"output", "Union", "Optional"}

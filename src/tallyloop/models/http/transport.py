@@ -17,16 +17,16 @@ from tallyloop.core.errors import ErrorKind, ModelError, describe_error
 from tallyloop.core.limits import MAX_FRAME_BYTES, MIB
 from tallyloop.core.non_answers import EMPTY
 from tallyloop.core.text import excerpt
-from tallyloop.models import connections, network
-from tallyloop.models.bodies import Body, PiecedBody
 from tallyloop.models.decoding import Decoder
 from tallyloop.models.failures import MAX_QUOTED_CHARS, http_failure
+from tallyloop.models.failures.retry_after import delay_in_headers
+from tallyloop.models.http import connections, network
+from tallyloop.models.http.bodies import Body, PiecedBody
+from tallyloop.models.http.frames import check_frame_size
+from tallyloop.models.http.secrets import KeyMasker, without_credentials
 from tallyloop.models.json_fields import json_or_text
 from tallyloop.models.providers import LOCAL
 from tallyloop.models.reasoning_tags import ReasoningTags
-from tallyloop.models.retry_after import delay_in_headers
-from tallyloop.models.secrets import KeyMasker, without_credentials
-from tallyloop.models.sse import check_frame_size
 from tallyloop.models.target import Target
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic_core import core_schema
 
-from tallyloop.tools.core_schemas import (
+from tallyloop.tools.answers.core_schemas import (
     Node,
     nodes_in,
     reachable,
@@ -20,8 +20,8 @@ from tallyloop.tools.core_schemas import (
     unlabelled,
     with_definitions,
 )
+from tallyloop.tools.answers.union_members import Members
 from tallyloop.tools.descriptions import SchemaWithoutTitles
-from tallyloop.tools.union_members import Members
 
 # This choice validates whatever is not for a named member, such as a string or a default value.
 _OTHER = "other value"

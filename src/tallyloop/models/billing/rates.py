@@ -1,24 +1,15 @@
-"""Looks up published prices in the genai-prices package.
+"""`Rates`, which applies one of genai-prices' prices to the token counts of a call.
 
-That package works offline, but it is slow to import and slow to ask. So it is imported in a thread,
-and its answers are turned into rates that can be applied without it.
+That package is slow to ask, so its answers are turned into rates that can be applied without it.
 """
 
-import asyncio
-import re
-import threading
-import time
 from bisect import bisect_left
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from decimal import Decimal, localcontext
-from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from tallyloop import _fork
 from tallyloop.core.usage import EXACT, Usage
-from tallyloop.models import tiers
-from tallyloop.models.separate_counts import (
+from tallyloop.models.billing.separate_counts import (
     keys_that_count,
     separate_counts,
     written_for_12_hours,
@@ -51,114 +42,36 @@ _RATE_KEYS = {
 # A count this large is garbage, and its cost could overflow a column of the ledger.
 _MAX_SEPARATE_COUNT = 1 << 24
 
-_loaded = threading.Event()
-
-
-@cache
-def _library() -> Any:
-    # A child that was forked in the middle of the import would wait for ever for its end.
-    with _fork.Uninterrupted():
-        import genai_prices
-
-        # The first use loads the data.
-        genai_prices.calc_price(genai_prices.Usage(), "gpt-4o", provider_id="openai")
-        _loaded.set()
-    return genai_prices
-
-
-def is_loaded() -> bool:
-    """Say whether the prices have been loaded, after which looking one up is quick."""
-    return _loaded.is_set()
-
-
-async def load() -> None:
-    """Load the prices in a thread, unless that has been done already."""
-    if not is_loaded():
-        await asyncio.to_thread(_library)
-
-
-def published_window(model: str, provider_id: str | None, url: str | None) -> int | None:
-    """Return the size in tokens of a model's context window, if genai-prices knows it.
-
-    This blocks until the prices are loaded, so await `load` first.
-
-    Args:
-        model: The model's name.
-        provider_id: The provider's id in genai-prices, or `None` to find the provider by `url`.
-        url: The server's address. With neither, the model's maker is found from its name.
-    """
-    found = _find(model, provider_id, url or "", or_maker=not provider_id and not url)
-    if found is None:
-        return None
-    window: int | None = found[1].context_window
-    return window
-
-
-class PublishedPrice(NamedTuple):
-    """Says which published price applies to a call.
-
-    Attributes:
-        model: The model's name.
-        provider_id: The id in genai-prices of the provider that the model's spec names, if any.
-        url: The server's address. If it is a known host's, that host's prices are tried first.
-        service_tier: The tier, such as `"flex"`.
-        speed: The speed, such as `"fast"`.
-        inference_geo: Where the model runs, in Anthropic's terms.
-        or_maker: Whether to use the price of the model's maker if neither of those lists it.
-        vertex_location: The location, if the call is made on Vertex AI.
-    """
-
-    model: str
-    provider_id: str | None
-    url: str
-    service_tier: str | None = None
-    speed: str | None = None
-    inference_geo: str | None = None
-    or_maker: bool = False
-    vertex_location: str | None = None
-
-    def cost(self, usage: Usage, raw_usage: Mapping[str, Any] | None) -> Decimal | None:
-        """Return a call's cost in US dollars at the present price, or `None` if it has none.
-
-        Args:
-            usage: The call's token counts.
-            raw_usage: The provider's own usage object, for the counts that `usage` lacks.
-        """
-        try:
-            rates = _rates_at(self, int(time.time() // 60))
-            return None if rates is None else rates.cost(usage, raw_usage or {})
-        except ValueError:  # The price depends on counts that we do not have.
-            return None
-
-    def search_fee(self, searches: int) -> Decimal | None:
-        """Return the fee in US dollars for so many web searches, or `None` if none is listed."""
-        rates = _rates_at(self, int(time.time() // 60))
-        if rates is None or rates.per_thousand_searches is None:
-            return None
-        return EXACT.scaleb(EXACT.multiply(rates.per_thousand_searches, searches), -3)
-
 
 class _BandRates(NamedTuple):
     per_request: Decimal
     per_token: tuple[Decimal, ...]  # These are in the order of `_COUNT_NAMES`.
 
 
-class _Rates:
+class Rates:
     """A model's rates, for each of the bands into which its price divides the size of the input.
 
     Within a band, each count has a fixed rate. So the library is asked once what one more token of
     each kind would cost, and the cost of every later call in that band is a sum of products. Only
     a call with something that has a rate of its own, such as audio, goes to the library again.
+
+    Args:
+        model_price: The library's `ModelPrice`.
+        library: The `genai_prices` module, which is slow to import and so is imported elsewhere.
+
+    Attributes:
+        per_thousand_searches: The fee in US dollars for 1,000 web searches, if one is listed.
     """
 
-    def __init__(self, model_price: Any) -> None:
+    def __init__(self, model_price: Any, library: Any) -> None:
+        self._library = library
         self._model_price = model_price
         self.per_thousand_searches: Decimal | None = vars(model_price).get("web_searches_kcount")
         if self.per_thousand_searches is None and vars(model_price).get("requests_kcount"):
             self.per_thousand_searches = Decimal(0)  # Perplexity's fee for a request covers them.
         starts: set[int] = set()
         for rate in vars(model_price).values():
-            if isinstance(rate, _library().types.TieredPrices):
+            if isinstance(rate, self._library.types.TieredPrices):
                 starts.update(tier.start for tier in rate.tiers)
         self._band_starts = sorted(starts)
         self._by_band: dict[int, _BandRates] = {}
@@ -237,7 +150,7 @@ class _Rates:
         return _BandRates(base_cost - per_token[0] * smallest_input, tuple(per_token))
 
     def _ask_library(self, counts: dict[str, int]) -> Decimal:
-        return Decimal(self._model_price.calc_price(_library().Usage(**counts))["total_price"])
+        return Decimal(self._model_price.calc_price(self._library.Usage(**counts))["total_price"])
 
 
 def _unlisted_write_cost(rates: _BandRates, usage: Usage, raw_usage: Mapping[str, Any]) -> Decimal:
@@ -261,47 +174,3 @@ def _unlisted_write_cost(rates: _BandRates, usage: Usage, raw_usage: Mapping[str
             plain = usage.input_tokens - max(read, written)
             cost += (written - uncached) * (input_rate + write_premium) + plain * input_rate
     return cost
-
-
-@lru_cache(maxsize=256)
-def _rates_at(price: PublishedPrice, minute: int) -> _Rates | None:
-    """Rates are cached for one minute only, since they may change with the date or time of day."""
-    found = _find(price.model, price.provider_id, price.url, or_maker=price.or_maker)
-    if found is None:
-        return None
-    provider, model = found
-    moment = datetime.fromtimestamp(minute * 60, UTC)
-    model_price = tiers.price_of(
-        provider.id,
-        model,
-        moment,
-        price.service_tier,
-        price.speed,
-        price.inference_geo,
-        price.vertex_location,
-    )
-    return _Rates(model_price)
-
-
-def _find(
-    model: str, provider_id: str | None, url: str, *, or_maker: bool
-) -> tuple[Any, Any] | None:
-    """Return the library's entries for a provider and its model.
-
-    The host comes before the provider, since a host may be spoken to in another's protocol.
-    """
-    providers = _library().data_snapshot.get_snapshot().providers
-    hosts = [provider for provider in providers if url and re.match(provider.api_pattern, url)]
-    named = [provider for provider in providers if provider.id == provider_id]
-    name = model.removeprefix("models/")  # Gemini's names may come with this prefix.
-    candidates = [(provider, name) for provider in (*hosts[:1], *named)]
-    if or_maker:
-        bare_name = name.rpartition("/")[2].lower()
-        for provider in providers:
-            if provider.model_match is not None and provider.model_match.is_match(bare_name):
-                candidates.append((provider, bare_name))
-    for provider, listed_as in candidates:
-        found = provider.find_model(listed_as, all_providers=providers)
-        if found is not None:
-            return provider, found
-    return None
