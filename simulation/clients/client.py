@@ -114,3 +114,4 @@ class Client:
             await session.deny(pending, by=by)
         else:
             await session.supply(pending, f"Supplied by {by}.", by=by)
+        witness.judge(saves.of_decision(self.world, self.session, pending))

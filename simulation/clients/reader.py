@@ -67,4 +67,6 @@ class Reader(Client):
                         events.append(await anext(stream))
                 except TimeoutError:
                     return True
+                if self.world.chance(0.03):
+                    await self.world.pause(2.0)  # The run goes on, and the reader falls behind.
         return False

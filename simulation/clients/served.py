@@ -91,6 +91,9 @@ class ServedClient(Client):
     async def _wait_for_first_open(self, process: Process) -> Submission | None:
         for submission in await process.runner.submissions(self.session):
             if submission.status in ("queued", "running", "paused"):
+                if self.world.chance(0.3):
+                    async for _ in process.runner.follow(submission):
+                        pass  # This too must end when the submission stops.
                 return await process.runner.wait(submission)
         return None
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 from simulation.application.provider import PRICE
 from simulation.witness import Violation, Witness
 from simulation.world import World
-from tallyloop import CallRow, CallStatus, Phase, Totals, UsageSource, records
+from tallyloop import Balance, CallRow, CallStatus, Phase, SpendingCap, Totals, UsageSource, records
 
 _UNITS_PER_DOLLAR = Decimal(10**10)
 
@@ -20,10 +20,16 @@ def of_ledger(world: World, rows: list[CallRow]) -> Iterator[Violation]:
     for row in rows:
         for guarantee, problem in _of_row(witness, row):
             yield Violation(guarantee, row.root_session, f"Row {row.id} {problem}.")
-    for cap in world.plan.limits.caps:
-        if (spent := _dollars(rows)) > cap.usd:
-            yield Violation("Caps", None, f"${spent} was spent under a cap of ${cap.usd}.")
     yield from _of_runs(world, rows)
+
+
+def of_cap(cap: SpendingCap, balance: Balance, rows: list[CallRow]) -> Iterator[Violation]:
+    """Judge a cap that all of a case's sessions have shared."""
+    spent = _dollars(rows)
+    if spent > cap.usd:
+        yield Violation("Caps", None, f"${spent} was spent under a cap of ${cap.usd}.")
+    if (balance.spent_usd, balance.reserved_usd) != (spent, 0):
+        yield Violation("Caps", None, f"${spent} was spent, but the store says {balance}.")
 
 
 def _of_row(witness: Witness, row: CallRow) -> Iterator[tuple[str, str]]:

@@ -26,7 +26,10 @@ async def of_store(process: "Process") -> None:
     [(snapshots,)] = world.disk.rows("SELECT count(DISTINCT session) FROM snapshots")
     witness.reached["Sessions with a snapshot"] += snapshots
     witness.judge(effects.of_results(world))
-    witness.judge(accounting.of_ledger(world, await store.calls()))
+    rows = await store.calls()
+    witness.judge(accounting.of_ledger(world, rows))
+    for cap in world.plan.limits.caps:
+        witness.judge(accounting.of_cap(cap, await store.balance(cap, "acme"), rows))
     witness.judge(_of_failures(world))
     for finding in (await audit(store)).findings:
         witness.judge([Violation("Audit", finding.session, str(finding))])

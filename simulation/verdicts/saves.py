@@ -7,7 +7,7 @@ from simulation.application.content import SECRET
 from simulation.machine.disk import Written
 from simulation.witness import Violation
 from simulation.world import World
-from tallyloop import CallRecorded, Event, RunOutcome, ToolFinished, TurnFinished, records
+from tallyloop import CallRecorded, Event, Pending, RunOutcome, ToolFinished, TurnFinished, records
 
 if TYPE_CHECKING:
     from simulation.machine.process import Process
@@ -57,6 +57,13 @@ def of_outcome(world: World, session: str, outcome: RunOutcome) -> Iterator[Viol
         if stored and (stored.stop, stored.text) == (outcome.stop, outcome.text):
             return
     yield Violation("E1", session, f"The outcome {outcome.text!r} was announced unsaved.")
+
+
+def of_decision(world: World, session: str, pending: Pending) -> Iterator[Violation]:
+    """Judge a decision that has just been acknowledged."""
+    kinds = {type(saved.record) for saved in world.witness.of_call[pending.id]}
+    if not kinds & {records.Decided, records.ToolSettled}:
+        yield Violation("H1", session, f"The decision on {pending.id} was acknowledged unsaved.")
 
 
 def of_erasure(world: World, session: str) -> Iterator[Violation]:
