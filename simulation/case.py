@@ -80,15 +80,17 @@ async def _play(world: World) -> None:
     for _ in range(plan.processes):
         Process(world)
     clients = [DirectClient(world, f"direct{number}") for number in range(plan.direct_sessions)]
-    if clients and world.chance(0.3):
-        clients.append(DirectClient(world, "direct0"))  # This one is a rival of the first.
-    served = [ServedClient(world, f"served{number}") for number in range(plan.served_sessions)]
+    clients += [ServedClient(world, f"served{number}") for number in range(plan.served_sessions)]
+    # A rival uses another's session directly. In a drain, its runs could pass for the runner's.
+    if "drains" not in plan.faults and world.chance(0.5):
+        clients.insert(0, DirectClient(world, world.random.choice(clients).session))
     striking = asyncio.create_task(world.faults.strike_at_random())
 
-    await asyncio.gather(*(client.run() for client in [*clients, *served]))
+    await asyncio.gather(*(client.run() for client in clients))
     striking.cancel()
     await world.faults.stop()
-    await asyncio.gather(*(client.finish() for client in [*clients, *served]))
+    for client in clients:
+        await client.finish()
     await Process(world).call(ending.of_store)
 
 

@@ -37,7 +37,9 @@ class Plan:
 
     tools: tuple[str, ...]
     subagent_depth: int
+    subagent_timeout: float | None
     web_search: bool
+    notices: bool
     handoffs: bool
     hooks: bool
     on_unknown: str
@@ -71,6 +73,8 @@ def random_plan(random: Random) -> Plan:
     return Plan(
         tools=tuple(name for name in TOOLS if name == "pay" or chance(0.6)),
         subagent_depth=random.choice([0, 0, 1, 1, 2]),
+        subagent_timeout=random.choice([None, None, 0.5, 2.0]),
+        notices=chance(0.2),
         web_search=chance(0.2),
         handoffs=chance(0.35),
         hooks=chance(0.5),

@@ -36,6 +36,8 @@ _RECORDS = {
     r.AnswerRejected: "Answers sent back by a hook",
     r.Answered: "Answers from a final tool",
     r.OutputRequested: "Typed answers asked for or repaired",
+    r.NoticeAdded: "Notices",
+    r.HistoryFiltered: "Histories filtered",
     r.Skipped: "Fallbacks skipped",
     r.WindowLearned: "Overflows learned from",
     r.HandoffMade: "Handoffs",

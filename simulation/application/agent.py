@@ -52,14 +52,30 @@ def _agent_of(plan: Plan) -> AgentConfig:
 
     delegates = []
     for _ in range(plan.subagent_depth):
-        delegates = [subagent(named("delegate", *delegates), description="Does a task.")]
+        delegates = [
+            subagent(
+                named("delegate", *delegates),
+                description="Does a task.",
+                timeout=plan.subagent_timeout,
+            )
+        ]
     handoffs = []
     if plan.handoffs:
-        handoffs = [handoff(named("billing", *delegates, handoff("support")))]
+        billing = named("billing", *delegates, handoff("support"))
+        handoffs = [handoff(billing.replace(history_filter=_latest_messages))]
     return named("support", *delegates, *handoffs).replace(
         limits=plan.limits,
+        before_generation_notice=_notice if plan.notices else None,
         labels={"customer": "acme"},
         on_unknown=plan.on_unknown,
         output=Answer if plan.output_mode else None,
         output_mode=plan.output_mode or "auto",
     )
+
+
+def _latest_messages(messages, context):
+    return messages[-8:]
+
+
+async def _notice(trace, history) -> str | None:
+    return "Mind the time." if len(history) % 3 == 0 else None

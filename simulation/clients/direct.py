@@ -126,7 +126,8 @@ class DirectClient(Client):
             "fork": self._fork,
             "go live": self._go_live,
         }
-        if not self.session.startswith("live"):  # Forgetting would lift its restriction.
+        # Forgetting would lift a live fork's restriction, and cut off a served session's client.
+        if self.session.startswith(("direct", "fork")):
             edits["forget"] = self.forget
         name = self.world.random.choice(list(edits))
         # A refusal is fine here, as of a rewind of a session that has no turn.

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
-from simulation.verdicts import accounting, effects
+from simulation.verdicts import accounting, effects, saves
 from simulation.witness import Violation
 from simulation.world import World
-from tallyloop import ToolStatus, audit, records
+from tallyloop import CallRow, ToolStatus, Totals, audit, forget, records
 from tallyloop.replay import replay
+from tallyloop.reports import what_if
 from tallyloop.runner import Submission
 
 if TYPE_CHECKING:
@@ -31,6 +32,9 @@ async def of_store(process: "Process") -> None:
     for cap in world.plan.limits.caps:
         witness.judge(accounting.of_cap(cap, await store.balance(cap, "acme"), rows))
     witness.judge(_of_failures(world))
+    prediction = await what_if(store)
+    if not prediction.predicted == prediction.actual == Totals.of(rows):
+        witness.judge([Violation("A9", None, f"With nothing changed, it predicts {prediction}.")])
     for finding in (await audit(store)).findings:
         witness.judge([Violation("Audit", finding.session, str(finding))])
     paged = await store.sessions(limit=3)
@@ -40,6 +44,23 @@ async def of_store(process: "Process") -> None:
         witness.judge([Violation("L2", None, "Paging skipped or repeated a session.")])
     for session in await store.sessions(subagents=False):
         witness.judge([each async for each in _of_session(process, session.id)])
+    if world.chance(0.3):
+        witness.judge([each async for each in _of_forgetting(process, rows)])
+
+
+async def _of_forgetting(process: "Process", rows: list[CallRow]) -> AsyncIterator[Violation]:
+    """Forget every session. That must leave the ledger, and nothing else of them."""
+    world, store = process.world, process.store
+    roots = [session.id for session in await store.sessions(subagents=False)]
+    await forget(store, *roots)
+    world.witness.copied.clear()
+    for root in roots:
+        for violation in saves.of_erasure(world, root):
+            yield violation
+    if world.disk.rows("SELECT 1 FROM blobs"):
+        yield Violation("F1", None, "A file has outlasted the last session that had it.")
+    if await store.calls() != rows:
+        yield Violation("A8", None, "Forgetting has changed the ledger.")
 
 
 async def _of_session(process: "Process", session: str) -> AsyncIterator[Violation]:
