@@ -12,6 +12,7 @@ from tallyloop import (
     Price,
     Session,
     SpendingCap,
+    Totals,
     TurnFinished,
     Usage,
     audit,
@@ -72,6 +73,29 @@ async def test_summaries_are_within_the_budget(db):
         run = Session(model, tools=[echo], store=db, limits=Limits(max_tokens=most))
         assert tokens((await run.ask("go")).usage) <= most
     assert "summary" in {row.purpose for row in await run.calls()}
+
+
+async def test_a_summary_counts_towards_a_cap_before_the_next_call_is_admitted(db):
+    def script(request):
+        usage = Usage(request.estimated_input_tokens, 10)
+        if not request.tools:
+            return Reply("A summary.", usage=usage)
+        return Reply(calls=[call("echo", text="word " * 300)], usage=usage)
+
+    async def rows_under(usd):
+        model = ScriptedModel(script, context_window=4000, price=PRICE)
+        model.max_output_tokens = 10
+        limits = Limits(max_rounds=8, caps=[SpendingCap("customer", usd=usd)])
+        run = Session(model, tools=[echo], store=db, limits=limits, labels={"customer": str(usd)})
+        await run.ask("go")
+        return await run.calls()
+
+    rows = await rows_under(100)
+    after_summary = [row.purpose for row in rows].index("summary") + 1
+    # This leaves room for the summary or for the call after it, but not quite for both.
+    usd = Totals.of(rows[: after_summary + 1]).cost_usd - Decimal("0.0001")
+    rows = await rows_under(usd)
+    assert rows[-1].purpose == "summary" and Totals.of(rows).cost_usd <= usd
 
 
 @pytest.mark.parametrize("protocol", SPECS)

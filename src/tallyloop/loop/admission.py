@@ -253,6 +253,11 @@ class Admission:
         if not allowances:
             return None
         reduced = [replace(each, cost=each.cost - left_free) for each in allowances]
+        journal = self._runtime.journal
+        if journal.has_unsaved_closing:
+            # This reservation replaces the last call's, such as a summary's, and the cap counts
+            # that call's cost only once its row has been saved as closed.
+            await journal.save()
         self._host_may_have_reserved = True  # Its write goes ahead even if we are cancelled.
         try:
             shortfall = await self._runtime.host.reserve(call, cost, reduced)

@@ -95,6 +95,11 @@ class Journal:
         self._outbox.clear()
         self._owner.follow_handoffs()
 
+    @property
+    def has_unsaved_closing(self) -> bool:
+        """Whether a model call has ended whose ledger row is still open on disk."""
+        return any(type(entry.record) is r.CallClosed for entry in self._unsaved)
+
     def outcome(self) -> RunOutcome | None:
         """Return the run's outcome, with the answer parsed into the requested type."""
         outcome, run = self.state.outcome, self.state.run
