@@ -27,6 +27,7 @@ from tallyloop import (
     ErrorKind,
     FallbackTaken,
     GenerativeModel,
+    Lease,
     Limits,
     ModelError,
     Price,
@@ -289,6 +290,28 @@ async def test_r2_a_shared_wait_has_no_row_and_no_reservation_and_can_be_cancell
     with pytest.raises(Cancelled):
         await soon(task)
     assert events.names == ["RequestDelayed", "TurnFinished"]
+
+
+async def test_r2_a_rate_limit_that_begins_while_room_is_set_aside_holds_the_request(
+    db, monkeypatch
+):
+    model, cap = ScriptedModel(["too soon"], price=Price(input=1, output=1)), SpendingCap("team", 1)
+    reserve = Lease.reserve
+
+    async def reserve_as_another_call_is_limited(*arguments):
+        throttle.throttle_of(model).back_off(HOUR)
+        return await reserve(*arguments)
+
+    monkeypatch.setattr(Lease, "reserve", reserve_as_another_call_is_limited)
+    events, cancel = Events(), CancelToken()
+    session = Session(model, store=db, limits=Limits(caps=[cap]), labels={"team": "a"}, sink=events)
+    task = asyncio.create_task(session.ask("go", cancel=cancel))
+    await until(lambda: events.of(RequestDelayed) or model.requests)
+    assert model.requests == []
+    assert (await session.store.balance(cap, "a")).reserved_usd == 0
+    cancel.cancel()
+    with pytest.raises(Cancelled):
+        await soon(task)
 
 
 async def test_a_rate_limit_that_names_no_delay_shares_the_policys():

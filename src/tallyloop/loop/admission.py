@@ -28,6 +28,7 @@ from tallyloop.loop.budget import Amount, Bound, OverBudget, could_cost, require
 from tallyloop.loop.cleanup import unless_slow_to_cancel
 from tallyloop.loop.ids import now_ms
 from tallyloop.loop.runtime import Runtime
+from tallyloop.loop.throttle import is_rate_limited
 
 Sleep: TypeAlias = Callable[[float], Awaitable[None]]
 
@@ -93,7 +94,8 @@ class Admission:
 
         Args:
             request: What is to be sent.
-            sleep: Waits for some seconds, while other calls' reservations are in the way.
+            sleep: Waits for some seconds, while other calls' reservations are in the way, and then
+                for any rate limit to end.
 
         Raises:
             OverBudget: Not even the shortest reply would fit, or the wait for room has ended.
@@ -133,10 +135,22 @@ class Admission:
         delays = _delays()
         while True:
             output_cap = await self._try_to_reserve(request.id, input_tokens)
-            if output_cap is not None:
+            if output_cap is None:
+                await self._announce_or_end_wait()
+                await sleep(next(delays))
+            elif is_rate_limited(self._model):  # That began while the room was being set aside.
+                await self._give_back(request.id)
+                await sleep(0)
+            else:
                 return output_cap
-            await self._announce_or_end_wait()
-            await sleep(next(delays))
+
+    async def _give_back(self, call: str) -> None:
+        self._release_in_runs(call)
+        if self._host_may_have_reserved:
+            try:
+                await self._runtime.host.release_unused()
+            except StoreError as error:
+                raise CheckpointError(f"Saving failed. {error}") from error
 
     async def _try_to_reserve(self, call: str, input_tokens: int) -> int | None:
         """Try ever lower output caps, for as long as a lower one may help.

@@ -106,6 +106,12 @@ def existing_throttle(model: GenerativeModel) -> Throttle | None:
     return _throttles.get(id(unwrapped(model)))
 
 
+def is_rate_limited(model: GenerativeModel) -> bool:
+    """Say whether the delay of one of the model's rate limits lasts just now."""
+    throttle = existing_throttle(model)
+    return throttle is not None and throttle.back_off_left() > 0
+
+
 def throttle_of(model: GenerativeModel) -> Throttle:
     """Return the model's throttle, which is made on first use and lasts as long as the model."""
     if throttle := existing_throttle(model):
