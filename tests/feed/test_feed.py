@@ -38,7 +38,7 @@ from tallyloop import (
     subagent,
     tool,
 )
-from tallyloop.feed import hub, reading
+from tallyloop.feed import hub, reading, waiters
 from tallyloop.runner import UnknownSubmission, following
 from tallyloop.store import sessions
 from tallyloop.testing import Reply, ScriptedModel
@@ -268,7 +268,7 @@ async def test_s5_a_reader_that_stalls_holds_little_and_misses_nothing(db, monke
 
 
 async def test_events_in_a_row_share_a_wake_up_and_a_stop_never_waits(db, monkeypatch):
-    monkeypatch.setattr(hub, "PACE_SECONDS", 3600)
+    monkeypatch.setattr(waiters, "PACE_SECONDS", 3600)
     monkeypatch.setattr(hub, "POLL_SECONDS", 3600)
     script = ScriptedModel([Reply("word " * 50, delay=0.001)])
     async with Runner(lambda id, store: Session(script, id=id, store=store), store=db) as runner:
@@ -279,7 +279,7 @@ async def test_events_in_a_row_share_a_wake_up_and_a_stop_never_waits(db, monkey
 
 
 async def test_a_wake_up_that_is_put_off_still_comes():
-    waiter = hub.PacedWaiter()
+    waiter = waiters.PacedWaiter()
     for _ in range(3):
         waiter.wake_soon()
         await waiter.wait()

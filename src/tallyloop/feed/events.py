@@ -10,9 +10,10 @@ import msgspec
 from msgspec import Struct
 
 from tallyloop.core import codec
+from tallyloop.core.detach import detached
 from tallyloop.core.messages import Document, Image, Stop, ToolStatus
 from tallyloop.core.usage import Totals, usd_text
-from tallyloop.core.waiting import Wait
+from tallyloop.core.waiting import Pending, Wait
 
 RunStatus: TypeAlias = Literal["finished", "paused", "failed", "cancelled"]
 
@@ -60,6 +61,12 @@ class WaitingCall(Call, frozen=True):
 
     wait: Wait
     subagent: str = ""
+
+    @classmethod
+    def of(cls, pending: Pending) -> Self:
+        """Return a pending call as a client is told of it, with a copy of its arguments."""
+        arguments = detached(pending.call.arguments)
+        return cls(pending.id, pending.call.name, arguments, pending.wait, pending.session)
 
 
 class Citation(Struct, frozen=True):

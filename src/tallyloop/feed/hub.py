@@ -5,101 +5,41 @@ all of them, whose cost follows the sessions that are active and not the readers
 """
 
 import asyncio
-import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Protocol
 
 from tallyloop.core.errors import StoreError
-from tallyloop.core.records import Entry
-from tallyloop.core.state import AgentState
 from tallyloop.feed import queries
 from tallyloop.feed.live import LiveRun
-from tallyloop.feed.queries import Standing
+from tallyloop.feed.queries import SessionTip
 from tallyloop.loop.ids import now_ms
-from tallyloop.store.observers import Observer
-from tallyloop.store.store import Store, engine_of, read_internal
+from tallyloop.store.store import Store, read_internal
 
 POLL_SECONDS = 0.2
-# Sending a delta to a client costs more than reading it from the model, and a screen shows text
-# smoothly at this rate.
-PACE_SECONDS = 1 / 30
-# Each poll asks after this many sessions by name, in turn. Any others are noticed when they become
+# Each poll names this many sessions in its query, in turn. Any others are noticed when they become
 # active, so this matters only for what that misses, such as a clock that is far behind.
 _NAMED_PER_POLL = 20
 # A session counts as active for this long after its last entry, which allows for a slow commit.
 _ACTIVE_MS = 3000
 
 
-class Waiter:
-    """Lets one task wait until it is woken. A wake-up that comes first is not lost."""
-
-    def __init__(self) -> None:
-        self._is_woken = False
-        self._waiting: asyncio.Future[None] | None = None
-
-    def wake(self) -> None:
-        self._is_woken = True
-        if self._waiting is not None and not self._waiting.done():
-            self._waiting.set_result(None)
-
-    async def wait(self, timeout: float | None = None) -> None:
-        """Return once `wake` has been called since the last wait, or after `timeout` seconds."""
-        if not self._is_woken:
-            loop = asyncio.get_running_loop()
-            self._waiting = loop.create_future()
-            timer = None if timeout is None else loop.call_later(timeout, self.wake)
-            try:
-                await self._waiting
-            finally:
-                self._waiting = None
-                if timer:
-                    timer.cancel()
-        self._is_woken = False
-
-
-class PacedWaiter(Waiter):
-    """A waiter that can be woken at a bounded rate, so that changes in a row share one wake-up."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._not_before = 0.0
-        self._timer: asyncio.TimerHandle | None = None
-
-    def wake(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-        self._not_before = time.monotonic() + PACE_SECONDS
-        super().wake()
-
-    def wake_soon(self) -> None:
-        """Wake it now, or if that was done less than `PACE_SECONDS` ago, when those have passed."""
-        if self._timer is not None:
-            return
-        delay = self._not_before - time.monotonic()
-        if delay > 0:
-            self._timer = asyncio.get_running_loop().call_later(delay, self.wake)
-        else:
-            self.wake()
-
-
 class Polled(Protocol):
     """What a hub asks of a reader.
 
     Attributes:
-        is_urgent: Whether its session is asked after in every poll.
+        is_urgent: Whether every poll names its session.
     """
 
     is_urgent: bool
 
     def wake_soon(self) -> None:
-        """There are live events."""
+        """Take note that there are live events."""
 
-    def polled(self, standing: Standing) -> None:
-        """A poll has found that the session has come this far."""
+    def polled(self, tip: SessionTip) -> None:
+        """Take note of how far a poll has found the session to have come."""
 
 
 class Hub:
@@ -115,7 +55,7 @@ class Hub:
         self._store = store
         self._readers: dict[str, list[Polled]] = {}
         self._urgent: dict[Polled, str] = {}
-        self._turns: deque[str] = deque()
+        self._rotation: deque[str] = deque()
         self._polling: asyncio.Task[None] | None = None
 
     @contextmanager
@@ -161,18 +101,21 @@ class Hub:
                 active_since = started - _ACTIVE_MS
 
     async def _poll(self, active_since: int) -> None:
-        if not self._turns:
-            self._turns.extend(self._readers)
-        named = [self._turns.popleft() for _ in range(min(len(self._turns), _NAMED_PER_POLL))]
-        are_all_named = len(self._readers) <= _NAMED_PER_POLL
-        if are_all_named:
-            named = list(self._readers)
+        if len(self._readers) <= _NAMED_PER_POLL:
+            query = partial(queries.tips, list(self._readers), None)
         else:
-            named += self._urgent.values()
-        query = partial(queries.standings, named, None if are_all_named else active_since)
-        for session, standing in (await read_internal(self._store, query, "")).items():
+            named = [*self._next_in_rotation(), *self._urgent.values()]
+            query = partial(queries.tips, named, active_since)
+        for session, tip in (await read_internal(self._store, query, "")).items():
             for reader in self._readers.get(session, ()):
-                reader.polled(standing)
+                reader.polled(tip)
+
+    def _next_in_rotation(self) -> list[str]:
+        """Return the next few of the sessions that have readers, starting again after the last."""
+        if not self._rotation:
+            self._rotation.extend(self._readers)
+        count = min(len(self._rotation), _NAMED_PER_POLL)
+        return [self._rotation.popleft() for _ in range(count)]
 
 
 _hubs: dict[tuple[Store, asyncio.AbstractEventLoop], Hub] = {}
@@ -192,20 +135,3 @@ def hub_of(store: Store) -> Iterator[Hub]:
         hub.users -= 1
         if not hub.users:
             del _hubs[place]
-
-
-class _Stops(Waiter, Observer):
-    def saved(self, session: str, state: AgentState, entries: Sequence[Entry]) -> None:
-        if state.idle or state.pending:
-            self.wake()
-
-    def inbox_changed(self) -> None:
-        self.wake()
-
-
-@asynccontextmanager
-async def watching_stops(store: Store, session: str) -> AsyncIterator[Waiter]:
-    """Give a waiter that is woken when this process may have ended or paused a submission."""
-    stops = _Stops()
-    with engine_of(store).observers.observing(session, stops):
-        yield stops

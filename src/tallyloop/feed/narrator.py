@@ -6,7 +6,6 @@ at any `RunStarted`, and its memory does not grow with the conversation.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -110,11 +109,11 @@ class Narrator:
 
     def _events_of(self, entry: r.Entry, before: AgentState) -> list[e.Event]:
         record = entry.record
-        ids = ("", self.state.run.id, self._subagent)
+        run, subagent = self.state.run.id, self._subagent
         if type(record) is r.CallOpened and record.row.purpose == GENERATION:
             discarded = self._discard()
             self.draft = record.row.id
-            return [*discarded, e.DraftStarted(*ids, record.row.id)]
+            return [*discarded, e.DraftStarted("", run, subagent, record.row.id)]
         if type(record) is r.CallClosed:
             self._error_kind = record.closing.error
             return [] if record.closing.status is CallStatus.OK else self._discard()
@@ -122,28 +121,30 @@ class Narrator:
             if not (record.ends or record.follow_up or record.message.tool_calls):
                 return self._discard()  # It was sent back, by a hook or for its type.
             self.draft = None
-            return [reply_event(entry.id, record.message, *ids[1:])]
+            return [reply_event(entry.id, record.message, run, subagent)]
         if type(record) is r.ToolDispatched:
-            return [e.ToolStarted(*ids, _call(before.batch[record.call].call))]
+            return [e.ToolStarted("", run, subagent, _call(before.batch[record.call].call))]
         if type(record) is r.ToolSettled:
             slot = before.batch[record.result.call_id]
-            finished = result_event(entry.id, slot.call, record.result, *ids[1:])
+            finished = result_event(entry.id, slot.call, record.result, run, subagent)
             if slot.pending and record.result.status not in GIVEN_UP:
-                return [e.Decided(*ids, finished.call, record.result.status, record.by), finished]
+                return [
+                    e.Decided("", run, subagent, finished.call, record.result.status, record.by),
+                    finished,
+                ]
             return [finished]
         if type(record) is r.ToolWaiting:
-            return [e.ToolWaiting(*ids, waiting_calls(record.pending))]
+            return [e.ToolWaiting("", run, subagent, _waiting_calls(record.pending))]
         if type(record) is r.Decided:
             decision = record.decision
             call = next(each.call for each in before.pending if each.id == decision.call)
             if decision.arguments is not None:
                 call = replace(call, arguments=decision.arguments)
-            return [e.Decided(*ids, _call(call), decision.verdict, decision.by)]
+            return [e.Decided("", run, subagent, _call(call), decision.verdict, decision.by)]
         if type(record) is r.Answered:
-            return [*self._discard(), e.Reply(*ids, entry.id, record.text)]
+            return [*self._discard(), e.Reply("", run, subagent, entry.id, record.text)]
         if type(record) is r.HandoffMade:
-            run = "" if before.idle else before.run.id
-            return [e.HandedOff("", run, self._subagent, record.agent)]
+            return [e.HandedOff("", "" if before.idle else before.run.id, subagent, record.agent)]
         return []
 
     def _discard(self) -> list[e.Event]:
@@ -178,7 +179,7 @@ class Narrator:
             "", run.id, self._subagent, _STATUSES[state.phase], e.Spent.of(state.spent)
         )
         if outcome := state.outcome:
-            pending = waiting_calls(outcome.pending)
+            pending = _waiting_calls(outcome.pending)
             return replace(
                 event, stop=outcome.stop, text=outcome.text, pending=pending, limit=outcome.limit
             )
@@ -190,6 +191,7 @@ class Narrator:
 
 
 def _applied(state: AgentState, record: r.Record) -> AgentState:
+    """Apply a record as the fold does, to a state that has only the latest run and reply."""
     if type(record) is r.RunStarted:
         return apply(AgentState(history=History(_SOME_HISTORY)), record)
     if type(record) is r.Replied:
@@ -222,24 +224,17 @@ def result_event(
     )
 
 
-def waiting_calls(pending: Iterable[Pending]) -> tuple[e.WaitingCall, ...]:
-    return tuple(
-        e.WaitingCall(each.id, each.call.name, _arguments(each.call), each.wait, each.session)
-        for each in pending
-    )
-
-
 def _citation(cited: Citation) -> e.Citation:
     return e.Citation(cited.url, cited.title, cited.quote, cited.start, cited.end or 0)
 
 
 def _call(call: ToolCall) -> e.Call:
-    return e.Call(call.id, call.name, _arguments(call))
+    # A reader may be given the very entries of a running agent, whose tool has yet to run.
+    return e.Call(call.id, call.name, detached(call.arguments))
 
 
-def _arguments(call: ToolCall) -> dict[str, Any] | None:
-    """A reader may be given the very entries of a running agent, whose tool has yet to run."""
-    return detached(call.arguments)
+def _waiting_calls(pending: Iterable[Pending]) -> tuple[e.WaitingCall, ...]:
+    return tuple(map(e.WaitingCall.of, pending))
 
 
 def _attachments(message: UserMessage | ToolResult) -> tuple[e.Attachment, ...]:

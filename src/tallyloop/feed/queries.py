@@ -12,7 +12,7 @@ from tallyloop.store.sql import Database, Transaction, select_in
 _ENTRIES = "SELECT seq, id, at, record FROM journal WHERE session = ?"
 
 
-class Standing(NamedTuple):
+class SessionTip(NamedTuple):
     """How far a session has come.
 
     Attributes:
@@ -26,7 +26,7 @@ class Standing(NamedTuple):
     endings: int
 
 
-class Ending(NamedTuple):
+class EndedSubmission(NamedTuple):
     """A submission that has ended without its run recording that.
 
     Attributes:
@@ -44,33 +44,33 @@ class Page(NamedTuple):
     """The next part of a session's journal.
 
     Attributes:
-        standing: How far the session has come in all.
+        tip: How far the session has come in all.
         head: The id of the entry that the page follows, or "" if the journal has none such.
         entries: Its entries.
         subagents: Those of the calls that were asked about, or start here, that have a session.
         endings: The endings that come next, up to a page of them.
     """
 
-    standing: Standing
+    tip: SessionTip
     head: str
     entries: list[Entry]
     subagents: set[str]
-    endings: list[Ending]
+    endings: list[EndedSubmission]
 
 
 def page(
     session: str, after: int, after_endings: int, open_calls: Collection[str], db: Transaction
 ) -> Page | None:
     """Return the entries that follow number `after`, or `None` if there is no such session."""
-    query = f"SELECT key, seq, phase, {_endings(db)} FROM sessions s WHERE id = ?"
+    query = f"SELECT key, seq, phase, {_last_end_order(db)} FROM sessions s WHERE id = ?"
     row = db.execute(query, (session,)).fetchone()
     if row is None:
         return None
-    key, standing = row[0], Standing(*row[1:])
+    key, tip = row[0], SessionTip(*row[1:])
     query = "SELECT id FROM journal WHERE session = ? AND seq = ?"
     head = db.execute(query, (key, after)).fetchone() if after else None
     entries = []
-    if standing.seq > after:
+    if tip.seq > after:
         query = f"{_ENTRIES} AND seq > ? ORDER BY seq LIMIT {sessions.SHORT_READ_ENTRIES}"
         rows, loaded = db.execute(query, (key, after)).fetchall(), LoadedBlobs()
         entries = [sessions.entry_of(each, loaded, db) for each in rows]
@@ -79,12 +79,12 @@ def page(
     found = select_in(db, query, [*open_calls, *calls])
     subagents = {id for id, parent in found if parent == session}
     ended = []
-    if standing.endings > after_endings:
+    if tip.endings > after_endings:
         ended = endings(db, key, after_endings, sessions.SHORT_READ_ENTRIES)
-    return Page(standing, head[0] if head else "", entries, subagents, ended)
+    return Page(tip, head[0] if head else "", entries, subagents, ended)
 
 
-def endings(db: Database, key: int, after: int, limit: int) -> list[Ending]:
+def endings(db: Database, key: int, after: int, limit: int) -> list[EndedSubmission]:
     """Return up to `limit` of a session's endings whose `end_order` is above `after`."""
     rows = db.execute(
         "SELECT end_order, end_seq, id, key, status, ending FROM submissions WHERE session = ? "
@@ -97,9 +97,15 @@ def endings(db: Database, key: int, after: int, limit: int) -> list[Ending]:
         if seq is not None:
             ending = submissions.decode_ending(stored)
             event = e.SubmissionEnded(
-                "", id, "", submitted_key, status, ending.error, ending.blocked
+                id="",
+                run=id,
+                subagent="",
+                key=submitted_key,
+                status=status,
+                error=ending.error,
+                blocked=ending.blocked,
             )
-        found.append(Ending(order, seq or 0, event))
+        found.append(EndedSubmission(order, seq or 0, event))
     return found
 
 
@@ -117,15 +123,22 @@ def latest_run(store_name: str, session: str, last: int, db: Database) -> list[E
     return newest_first[::-1]
 
 
-def standings(ids: Sequence[str], active_since: int | None, db: Transaction) -> dict[str, Standing]:
+def tips(ids: Sequence[str], active_since: int | None, db: Transaction) -> dict[str, SessionTip]:
     """Return how far these sessions have come, and any that have been active since a time."""
-    select = f"SELECT id, seq, phase, {_endings(db)} FROM sessions s WHERE"
+    select = f"SELECT id, seq, phase, {_last_end_order(db)} FROM sessions s WHERE"
     rows = list(select_in(db, f"{select} id IN ({{}})", ids))
     if active_since is not None and db.format >= index.FIRST_FORMAT:
         rows += db.execute(f"{select} active_at = {index.UNDER_WAY}").fetchall()
         rows += db.execute(f"{select} active_at > ?", (active_since,)).fetchall()
-    return {row[0]: Standing(*row[1:]) for row in rows}
+    return {row[0]: SessionTip(*row[1:]) for row in rows}
 
 
-def _endings(db: Transaction) -> str:
+def has_entry(session: str, seq: int, db: Database) -> bool:
+    """Return whether a session exists, and its journal has come as far as number `seq`."""
+    query = "SELECT 1 FROM sessions WHERE id = ? AND seq >= ?"
+    return db.execute(query, (session, seq)).fetchone() is not None
+
+
+def _last_end_order(db: Transaction) -> str:
+    """Return the SQL for the highest `end_order` of the session `s`. Format 1 has none."""
     return submissions.LAST_END_ORDER if db.format >= index.FIRST_FORMAT else "0"

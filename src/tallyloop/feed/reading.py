@@ -20,10 +20,11 @@ from tallyloop.core.text import require_name
 from tallyloop.feed import cursor, queries
 from tallyloop.feed import events as e
 from tallyloop.feed.cursor import Place
-from tallyloop.feed.hub import Hub, PacedWaiter, hub_of
-from tallyloop.feed.live import LiveRun, delta_of, like_pieces
+from tallyloop.feed.hub import Hub, hub_of
+from tallyloop.feed.live import LiveRun, delta_of, end_of_joinable
 from tallyloop.feed.narrator import Narrator
-from tallyloop.feed.queries import Ending, Page, Standing
+from tallyloop.feed.queries import EndedSubmission, Page, SessionTip
+from tallyloop.feed.waiters import PacedWaiter
 from tallyloop.store.errors import reporting_damage
 from tallyloop.store.observers import Observer
 from tallyloop.store.store import Store, engine_of, read_internal
@@ -66,10 +67,14 @@ class _Track:
         return cursor.place_text(self.seq, self.events, self.pieces)
 
     def family(self) -> list["_Track"]:
+        """Return this track, and then those of all the sub-agents under it."""
         return [self, *(each for child in self.children.values() for each in child.family())]
 
     def can_tell(self, entry: r.Entry) -> bool:
-        """Say whether the entry's events follow from what has been read. A new turn needs none."""
+        """Say whether there is a narrator for the next entry, and make one if that starts a turn.
+
+        A new turn's events depend on no earlier entry, so none needs to be read for them.
+        """
         record = entry.record
         if self.narrator is None and type(record) is r.InputAppended and not record.steers:
             self.narrator = Narrator(self.subagent)
@@ -80,7 +85,7 @@ class Reader(PacedWaiter, Observer):
     """Reads a session's events from a cursor on. Get one from `opened`.
 
     Attributes:
-        is_urgent: Whether every poll asks after its session.
+        is_urgent: Whether every poll names its session.
     """
 
     def __init__(self, store: Store, hub: Hub, session: str, after: str | None, urgent: bool):
@@ -91,12 +96,16 @@ class Reader(PacedWaiter, Observer):
         self._after = after
         start = cursor.parse(after)
         self._root = _Track(session, "", start.own)
-        self._places_of_unfound = start.subagents
+        # The cursor's places in the journals of sub-agents that have no track yet.
+        self._places_of_unopened = start.subagents
         self._endings = start.endings
+        # The entries that this process has committed, and that have not been told yet.
         self._handed: deque[r.Entry] = deque()
         self._must_read_store = True
         live = hub.live.get(session)
-        self._reports_seen = (live, live.reports if live else 0)
+        # Progress is numbered within one live run, so the count is kept with the run that it is of.
+        self._live_seen = live
+        self._reports_seen = live.reports if live else 0
 
     # Hearing of changes
 
@@ -117,13 +126,13 @@ class Reader(PacedWaiter, Observer):
         self._must_read_store = True
         self.wake()
 
-    def polled(self, standing: Standing) -> None:
+    def polled(self, tip: SessionTip) -> None:
         is_driven_here = self._root.session in self._hub.live
-        if is_driven_here and standing.endings == self._endings:
+        if is_driven_here and tip.endings == self._endings:
             return
         # A sub-agent may be at work, which its parent's row does not show.
-        runs_tools = standing.phase == Phase.TOOLS
-        if runs_tools or (standing.seq, standing.endings) != (self._root.seq, self._endings):
+        runs_tools = tip.phase == Phase.TOOLS
+        if runs_tools or (tip.seq, tip.endings) != (self._root.seq, self._endings):
             self.inbox_changed()
 
     # Reading
@@ -199,8 +208,8 @@ class Reader(PacedWaiter, Observer):
             self._add_endings(endings, events)
             if events:
                 yield events
-            has_all_endings = track is not self._root or self._endings >= page.standing.endings
-            if must_wait() or (track.seq >= page.standing.seq and has_all_endings):
+            has_all_endings = track is not self._root or self._endings >= page.tip.endings
+            if must_wait() or (track.seq >= page.tip.seq and has_all_endings):
                 break
         for child in list(track.children.values()):
             async for batch in self._read(child):
@@ -234,13 +243,13 @@ class Reader(PacedWaiter, Observer):
         if page.entries:
             is_ready = track.can_tell(page.entries[0])
         else:
-            is_ready = track.narrator is not None or page.standing.phase not in UNFINISHED_PHASES
+            is_ready = track.narrator is not None or page.tip.phase not in UNFINISHED_PHASES
         if is_ready:
             return page
-        await self._recall_run(track)
+        await self._restore_narrator(track)
         return await self._next_page(track)
 
-    async def _recall_run(self, track: _Track) -> None:
+    async def _restore_narrator(self, track: _Track) -> None:
         """Give a track the narrator that it would have had by reading from the start."""
         query = partial(queries.latest_run, self._store.name, track.session, track.seq)
         entries = await read_internal(self._store, query)
@@ -255,11 +264,12 @@ class Reader(PacedWaiter, Observer):
             slot = track.state.batch[id]
             is_open = slot.starts and slot.result is None
             if is_open and id in page.subagents and id not in track.children:
-                track.children[id] = _Track(id, id, self._places_of_unfound.pop(id, Place()))
+                track.children[id] = _Track(id, id, self._places_of_unopened.pop(id, Place()))
 
     # Giving out events, each with the id that says how far the reader has come with it
 
     def _tell(self, track: _Track, entry: r.Entry, events: list[e.Event]) -> None:
+        """Add an entry's events to `events`, and move the track past the entry."""
         assert track.narrator is not None
         with reporting_damage(self._store.name):
             told = track.narrator.tell(entry)[track.events :]
@@ -272,11 +282,11 @@ class Reader(PacedWaiter, Observer):
         if type(entry.record) is r.ToolSettled and entry.record.result.call_id in track.children:
             del track.children[entry.record.result.call_id]
             if not self._root.children:
-                self._places_of_unfound.clear()
+                self._places_of_unopened.clear()
         if told:
             events.append(replace(told[-1], id=self._id()))
 
-    def _add_endings(self, endings: deque[Ending], events: list[e.Event]) -> None:
+    def _add_endings(self, endings: deque[EndedSubmission], events: list[e.Event]) -> None:
         while endings and endings[0].seq <= self._root.seq:
             self._endings, _, event = endings.popleft()
             if event:
@@ -284,17 +294,18 @@ class Reader(PacedWaiter, Observer):
 
     def _add_deltas(self, track: _Track, live: LiveRun, events: list[e.Event]) -> None:
         draft = live.drafts.get(track.session)
-        if draft is None or track.narrator is None or track.narrator.draft != draft[0]:
+        if draft is None or track.narrator is None or track.narrator.draft != draft.id:
             return
-        pieces, run = draft[1], track.narrator.state.run.id
+        pieces, run = draft.pieces, track.narrator.state.run.id
         while track.pieces < len(pieces):
             start = track.pieces
-            track.pieces = like_pieces(pieces, start)
+            track.pieces = end_of_joinable(pieces, start)
             events.append(delta_of(pieces[start : track.pieces], self._id(), run, track.subagent))
 
     def _add_progress(self, live: LiveRun, events: list[e.Event]) -> None:
-        seen = self._reports_seen[1] if self._reports_seen[0] is live else 0
-        self._reports_seen = (live, live.reports)
+        seen = self._reports_seen if self._live_seen is live else 0
+        self._live_seen = live
+        self._reports_seen = live.reports
         for track in self._root.family():
             for call in track.state.batch:
                 number, report = live.progress.get(call, (0, None))
@@ -305,10 +316,11 @@ class Reader(PacedWaiter, Observer):
                     )
 
     def _id(self) -> str:
+        """Return the event id that says how far the reader has come by now."""
         root = self._root
-        if not (root.children or self._places_of_unfound):
+        if not (root.children or self._places_of_unopened):
             return cursor.event_id(root.place, self._endings)
-        places = {id: cursor.place_text(*place) for id, place in self._places_of_unfound.items()}
+        places = {id: cursor.place_text(*place) for id, place in self._places_of_unopened.items()}
         places |= {each.session: each.place for each in root.family()[1:] if each.place != "0"}
         return cursor.event_id(root.place, self._endings, places)
 
@@ -338,10 +350,7 @@ async def check_id(store: Store, session: str, id: str) -> None:
     """Raise `InputError` where `batches` would, without waiting for an event."""
     require_name("A session id", session)
     seq = cursor.parse(id).own.seq
-    query = "SELECT 1 FROM sessions WHERE id = ? AND seq >= ?"
-    if seq and not await read_internal(
-        store, lambda db: db.execute(query, (session, seq)).fetchone(), session
-    ):
+    if seq and not await read_internal(store, partial(queries.has_entry, session, seq), session):
         raise cursor.not_an_id(id)
 
 

@@ -1,7 +1,9 @@
 """A session's conversation as events: what a client draws before it follows the feed."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,8 +14,9 @@ from tallyloop.core.state import AgentState
 from tallyloop.core.view import is_input
 from tallyloop.feed import cursor, queries
 from tallyloop.feed import events as e
+from tallyloop.feed.cursor import Place
 from tallyloop.feed.narrator import Narrator, input_event, reply_event, result_event
-from tallyloop.feed.queries import Ending
+from tallyloop.feed.queries import EndedSubmission
 from tallyloop.store import sessions, submissions
 from tallyloop.store.messages import message_id
 from tallyloop.store.sql import Transaction
@@ -29,56 +32,83 @@ def _read(store_name: str, session: str, db: Transaction) -> e.Transcript:
     key = sessions.key_of(db, store_name, session)
     count = submissions.count_endings(db, key)
     endings = queries.endings(db, key, 0, count) if count else []
-    return _transcript(sessions.entries(db, store_name, session), endings)
+    builder = _TranscriptBuilder(endings)
+    for entry in sessions.entries(db, store_name, session):
+        builder.add(entry)
+    return builder.finish()
 
 
-def _transcript(entries: Iterable[r.Entry], endings: Sequence[Ending]) -> e.Transcript:
-    state, narrator = AgentState(), Narrator()
-    # Each event is kept with the position in the history of the message that it is about.
-    kept: list[tuple[int, e.Event]] = []
-    ended = 0
-    order = 0
+class _KeptEvent(NamedTuple):
+    """An event, and the position in the history of its message, by which a rewind drops it."""
 
-    def keep(position: int, event: e.Event, events: int = 0) -> None:
-        if not isinstance(event, e.DraftDiscarded | e.HistoryChanged):
-            place = cursor.place_text(state.seq - bool(events), events, 0)
-            kept.append((position, replace(event, id=cursor.event_id(place, order))))
+    position: int
+    event: e.Event
 
-    def keep_endings() -> None:
-        nonlocal ended, order
-        while ended < len(endings) and endings[ended].seq <= state.seq:
-            order, _, event = endings[ended]
-            ended += 1
-            if event:
-                keep(len(state.history) - 1, event)
 
-    for entry in entries:
-        keep_endings()
-        before, record = len(state.history), entry.record
-        state = fold((entry,), state)
+class _TranscriptBuilder:
+    """Takes a whole journal in order, and keeps the events of what is still in the history."""
+
+    def __init__(self, endings: Iterable[EndedSubmission]) -> None:
+        self._state = AgentState()
+        self._narrator = Narrator()
+        self._kept: list[_KeptEvent] = []
+        self._endings = deque(endings)
+        self._last_end_order = 0
+
+    def add(self, entry: r.Entry) -> None:
+        self._add_due_endings()
+        record = entry.record
+        first_new = len(self._state.history)
+        self._state = fold((entry,), self._state)
         if isinstance(record, r.HistoryTruncated):
-            while kept and kept[-1][0] >= record.length:
-                kept.pop()
+            while self._kept and self._kept[-1].position >= record.length:
+                self._kept.pop()
         elif isinstance(record, r.HistoryReplaced | r.Forked):
-            kept.clear()
-            before = 0
+            self._kept.clear()
+            first_new = 0
         if isinstance(record, r.MessagesAdded | r.HistoryReplaced | r.Forked):
-            for number, event in _of_messages(entry.id, state.history.tail(before)):
-                keep(before + number, event)
-        told = narrator.tell(entry)
-        for number, event in enumerate(told, 1):
-            position = before if isinstance(event, e.Input | e.Reply) else len(state.history) - 1
-            if isinstance(record, r.Answered):
-                position = before - 1  # A final tool's answer is no message of its own.
-            keep(position, event, number % len(told))
-    keep_endings()
-    events = [event for _, event in kept]
-    open_only = [
-        event
-        for event in events
-        if not isinstance(event, e.DraftStarted) or event.draft == narrator.draft
-    ]
-    return e.Transcript(tuple(open_only), cursor.event_id(str(state.seq), order))
+            for number, event in _of_messages(entry.id, self._state.history.tail(first_new)):
+                self._keep(first_new + number, event, Place(self._state.seq))
+        self._add_narrated(entry, first_new)
+
+    def finish(self) -> e.Transcript:
+        self._add_due_endings()
+        open_draft = self._narrator.draft
+        events = [
+            event
+            for _, event in self._kept
+            if not isinstance(event, e.DraftStarted) or event.draft == open_draft
+        ]
+        return e.Transcript(tuple(events), self._event_id(Place(self._state.seq)))
+
+    def _add_narrated(self, entry: r.Entry, first_new: int) -> None:
+        """Keep an entry's own events. Any message that it added is at the position `first_new`."""
+        seq = self._state.seq
+        events = self._narrator.tell(entry)
+        for number, event in enumerate(events, 1):
+            if isinstance(entry.record, r.Answered):
+                position = first_new - 1  # A final tool's answer is no message of its own.
+            elif isinstance(event, e.Input | e.Reply):
+                position = first_new
+            else:
+                position = len(self._state.history) - 1
+            # Only its last event takes a reader past an entry.
+            place = Place(seq) if number == len(events) else Place(seq - 1, events=number)
+            self._keep(position, event, place)
+
+    def _add_due_endings(self) -> None:
+        while self._endings and self._endings[0].seq <= self._state.seq:
+            ending = self._endings.popleft()
+            self._last_end_order = ending.order
+            if ending.event:
+                self._keep(len(self._state.history) - 1, ending.event, Place(self._state.seq))
+
+    def _keep(self, position: int, event: e.Event, place: Place) -> None:
+        if not isinstance(event, e.DraftDiscarded | e.HistoryChanged):
+            self._kept.append(_KeptEvent(position, replace(event, id=self._event_id(place))))
+
+    def _event_id(self, place: Place) -> str:
+        return cursor.event_id(cursor.place_text(*place), self._last_end_order)
 
 
 def _of_messages(entry_id: str, messages: Iterable[Message]) -> Iterator[tuple[int, e.Event]]:

@@ -21,9 +21,11 @@ from tallyloop.core.errors import (
 )
 from tallyloop.runner.driver import Driver, is_transient
 from tallyloop.runner.factory import SessionFactory
-from tallyloop.runner.inbox import Inbox, Route, Submission, UnattendedSession, find_unattended
+from tallyloop.runner.inbox import Inbox
+from tallyloop.runner.queries import UnattendedSession, find_unattended
 from tallyloop.runner.runner import RUNNER_NAMESPACE, Runner
 from tallyloop.runner.scheduler import Scheduler
+from tallyloop.runner.submission import Route, Submission
 from tallyloop.store.admission import Guard, IfBusy
 from tallyloop.store.busy import retry_while_busy
 from tallyloop.store.submissions import SubmissionStatus

@@ -19,26 +19,29 @@ from tallyloop.core.errors import (
     StoreDamaged,
     StoreError,
     Suspended,
+    UnknownSubmission,
     describe_error,
 )
 from tallyloop.core.messages import UserMessage
 from tallyloop.core.state import Phase
+from tallyloop.core.text import require_name
 from tallyloop.core.view import is_input
-from tallyloop.feed.hub import Waiter, hub_of
+from tallyloop.feed.hub import hub_of
+from tallyloop.feed.waiters import InboxWaiter
 from tallyloop.loop.agent import runtime_of
 from tallyloop.runner.factory import SessionFactory, make_session
-from tallyloop.runner.inbox import Inbox, next_work
+from tallyloop.runner.inbox import Inbox
+from tallyloop.runner.queries import InboxQueries, NextWork
 from tallyloop.session import Session
-from tallyloop.store import QueryError, Store, submissions
-from tallyloop.store.observers import Observer
-from tallyloop.store.sql import Transaction
-from tallyloop.store.store import engine_of
+from tallyloop.store import Lease, QueryError, Store, submissions
+from tallyloop.store.store import engine_of, read_internal
 from tallyloop.store.submissions import Claim, Ending, Setup, SubmissionStatus
 
 LOG = logging.getLogger("tallyloop.worker")
 
 _CANCEL_POLL_SECONDS = 0.5
-_REPLACED = "Its run was replaced, by a rewind or by input that was not submitted."
+_REPLACED = Ending(error="Its run was replaced, by a rewind or by input that was not submitted.")
+_CANCELLED_WHILE_QUEUED = Ending(error=submissions.CANCELLED_WHILE_QUEUED)
 
 
 def is_transient(error: BaseException) -> bool:
@@ -54,6 +57,11 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(cause, StoreDamaged | QueryError):
         return False
     return isinstance(error, StoreError | CheckpointError | Suspended)
+
+
+def is_outage(error: StoreError) -> bool:
+    """Return whether reading a submission failed only because the store is down for now."""
+    return is_transient(error) and not isinstance(error, UnknownSubmission)
 
 
 class Driver:
@@ -111,7 +119,7 @@ class Driver:
         while True:
             # This takes no lease. It spares us the reading of a long journal, and spares someone
             # who wants to decide on a paused run the wait for our lease.
-            setup, is_held = await next_work(self._inbox, submission)
+            setup, is_held = await self._next_work(submission)
             if setup is None:
                 return
             if is_held:
@@ -123,6 +131,13 @@ class Driver:
                 if is_transient(error):
                     raise
                 await self._fail_first_open(error)
+
+    async def _next_work(self, submission: str) -> NextWork:
+        require_name("A submission's id", submission)
+        queries = InboxQueries(self._store, self._session_id)
+        return await read_internal(
+            self._store, lambda db: queries.next_work(db, submission), self._session_id
+        )
 
     async def _run_inputs(self, setup: Setup) -> bool:
         """Return true if none is left to run, and false if the next needs another `Session`."""
@@ -147,28 +162,28 @@ class Driver:
     async def _carry_out(self, session: Session, claim: Claim) -> None:
         """Run, resume or cancel one submission, so that it ends or pauses."""
         before = session.agent.state
+        end = partial(self._end_without_run, session.lease, claim.id)
         is_current_run = before.run.id == claim.id and before.phase is not Phase.READY
         if not is_current_run and claim.message is None:
-            await _cancel_without_run(session, claim, _REPLACED)
+            await end(SubmissionStatus.CANCELLED, _REPLACED)
             return
         if not is_current_run and claim.cancel:
-            await _cancel_without_run(session, claim, submissions.CANCELLED_WHILE_QUEUED)
+            await end(SubmissionStatus.CANCELLED, _CANCELLED_WHILE_QUEUED)
             return
+
         if claim.cancel:
             await session.abandon()
         else:
             try:
                 await self._run(session, claim)
             except Blocked as blocked:
-                ending = Ending(error=str(blocked), blocked=True)
-                await _end_without_run(session, claim, SubmissionStatus.FAILED, ending)
+                await end(SubmissionStatus.FAILED, Ending(error=str(blocked), blocked=True))
                 return
             except DocumentError as error:
-                ending = Ending(error=error.tagged)
-                await _end_without_run(session, claim, SubmissionStatus.FAILED, ending)
+                await end(SubmissionStatus.FAILED, Ending(error=error.tagged))
                 return
             except Cancelled:  # It was cancelled while a hook was checking its input.
-                await _cancel_without_run(session, claim, submissions.CANCELLED_WHILE_QUEUED)
+                await end(SubmissionStatus.CANCELLED, _CANCELLED_WHILE_QUEUED)
                 return
         if session.agent.state.seq == before.seq:
             # The run had nothing left to do, so no save has updated its submission.
@@ -211,7 +226,7 @@ class Driver:
 
     @contextmanager
     def _watching_for_cancellation(self, submission: str, cancel: CancelToken) -> Iterator[None]:
-        changes = _InboxChanges()
+        changes = InboxWaiter()
 
         async def watch() -> None:
             while not cancel.cancelled:
@@ -230,24 +245,20 @@ class Driver:
     async def _fail_first_open(self, error: Exception) -> None:
         """Mark the next submission as failed. Its input stays stored, for `Inbox.requeue`."""
         ending = Ending(error=describe_error(error))
-
-        def fail(db: Transaction, session_key: int) -> None:
-            id = submissions.first_open(db, session_key)
-            if id is not None:
-                submissions.end(db, id, SubmissionStatus.FAILED, ending)
-
         LOG.error("Session %s cannot run. %s", self._session_id, ending.error)
         lease = await self._store.acquire(self._session_id)
         try:
-            await lease.transact(fail)
+            if id := await lease.transact(submissions.first_open):
+                await self._end_without_run(lease, id, SubmissionStatus.FAILED, ending)
         finally:
             await lease.release()
+
+    async def _end_without_run(
+        self, lease: Lease, id: str, status: SubmissionStatus, ending: Ending
+    ) -> None:
+        """End a submission that no save of a run will end, and tell those who wait for it."""
+        await lease.transact(lambda db, _: submissions.end(db, id, status, ending))
         engine_of(self._store).observers.tell_inbox_changed(self._session_id)
-
-
-class _InboxChanges(Waiter, Observer):
-    def inbox_changed(self) -> None:
-        self.wake()
 
 
 @contextmanager
@@ -260,14 +271,3 @@ def _shown_to_readers(session: Session) -> Iterator[None]:
             yield
         finally:
             runtime.followers = ()
-
-
-async def _cancel_without_run(session: Session, claim: Claim, reason: str) -> None:
-    await _end_without_run(session, claim, SubmissionStatus.CANCELLED, Ending(error=reason))
-
-
-async def _end_without_run(
-    session: Session, claim: Claim, status: SubmissionStatus, ending: Ending
-) -> None:
-    await session.lease.transact(lambda db, _: submissions.end(db, claim.id, status, ending))
-    engine_of(session.store).observers.tell_inbox_changed(session.id)

@@ -64,7 +64,10 @@ def _with_client_tools(specs: Sequence[ToolSpec], config: AgentConfig) -> AgentC
 
 
 def _wants_labels(make: SessionFactory) -> bool:
-    """`Session` and a `partial` that has labels would lose their own, so they are given none."""
+    """Return whether to pass the session's labels to a factory.
+
+    `Session` itself and a `partial` that sets labels would lose their own, so they are given none.
+    """
     if isinstance(make, partial):
         return "labels" not in make.keywords and _wants_labels(make.func)
     if isinstance(make, type) and make.__init__ is Session.__init__:  # type: ignore[misc]

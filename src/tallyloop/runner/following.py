@@ -3,11 +3,12 @@
 import time
 from contextlib import aclosing
 
-from tallyloop.core.errors import StoreError, UnknownSubmission
+from tallyloop.core.errors import StoreError
 from tallyloop.feed import events as e
 from tallyloop.feed.reading import Batches, opened
-from tallyloop.runner.driver import is_transient
-from tallyloop.runner.inbox import Inbox, Submission
+from tallyloop.runner.driver import is_outage
+from tallyloop.runner.inbox import Inbox
+from tallyloop.runner.submission import Submission
 from tallyloop.store.store import Store
 
 # While a submission's run is not under way, its row can change with no event, so it is polled.
@@ -60,13 +61,15 @@ class _Selection:
 
 
 async def follow(store: Store, submission: Submission) -> Batches:
-    """Do `Scheduler.follow`.
+    """Yield a submission's events until it has ended or paused, for `Scheduler.follow`.
 
     Only the submission's row says whether a stop is the last. The feed is read once more after the
     row, since the run may have gone on and stopped again in between.
     """
-    inbox, selection = Inbox(store, submission.session), _Selection(submission)
-    checked_stop, next_check = None, 0.0
+    inbox = Inbox(store, submission.session)
+    selection = _Selection(submission)
+    checked_stop = None  # This is the stop that had been seen when the row was last read.
+    next_check = 0.0
     async with opened(store, submission.session, submission.after, urgent=True) as reader:
         while True:
             stopped = None
@@ -85,7 +88,7 @@ async def follow(store: Store, submission: Submission) -> Batches:
             if selection.is_under_way:
                 await reader.wait()
             elif selection.stop is not checked_stop:
-                continue
+                continue  # The row has not been read since this stop.
             elif stopped and selection.stop and selection.stop.status == stopped.status:
                 yield [selection.stop]
                 return
@@ -102,7 +105,7 @@ async def _get_if_stopped(inbox: Inbox, id: str) -> Submission | None:
     try:
         submission = await inbox.get(id)
     except StoreError as error:
-        if isinstance(error, UnknownSubmission) or not is_transient(error):
+        if not is_outage(error):
             raise
         return None
     return submission if submission.stopped else None
@@ -111,11 +114,11 @@ async def _get_if_stopped(inbox: Inbox, id: str) -> Submission | None:
 def _ended(submission: Submission) -> e.SubmissionEnded:
     status: e.RunStatus = "cancelled" if submission.status == "cancelled" else "failed"
     return e.SubmissionEnded(
-        submission.after,
-        submission.id,
-        "",
-        submission.key,
-        status,
-        submission.error,
-        submission.blocked,
+        id=submission.after,
+        run=submission.id,
+        subagent="",
+        key=submission.key,
+        status=status,
+        error=submission.error,
+        blocked=submission.blocked,
     )

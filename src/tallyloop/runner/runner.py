@@ -13,8 +13,10 @@ from tallyloop.core.limits import require_count, require_seconds
 from tallyloop.feed.reading import Batches
 from tallyloop.runner.driver import Driver
 from tallyloop.runner.factory import SessionFactory
-from tallyloop.runner.inbox import Inbox, Route, UnattendedSession, find_unattended
+from tallyloop.runner.inbox import Inbox
+from tallyloop.runner.queries import UnattendedSession, find_unattended
 from tallyloop.runner.scheduler import Scheduler
+from tallyloop.runner.submission import Route
 from tallyloop.runner.termination import on_sigterm
 from tallyloop.store import Location
 

@@ -13,21 +13,22 @@ from typing import Any, Self
 
 from tallyloop import feed
 from tallyloop.core.answers import CallRef
-from tallyloop.core.errors import ConfigError, StoreError, UnknownSubmission
+from tallyloop.core.errors import ConfigError, StoreError
 from tallyloop.core.messages import Message, ToolSpec, UserMessage
 from tallyloop.core.text import require_name
 from tallyloop.feed import reading, transcript
-from tallyloop.feed.hub import watching_stops
+from tallyloop.feed.waiters import StopWaiter
 from tallyloop.loop.ids import new_id
-from tallyloop.runner.driver import is_transient
+from tallyloop.runner.driver import is_outage
 from tallyloop.runner.factory import SessionFactory, make_session, require_factory
 from tallyloop.runner.following import follow
-from tallyloop.runner.inbox import Inbox, Route, Submission
+from tallyloop.runner.inbox import Inbox
+from tallyloop.runner.submission import Route, Submission
 from tallyloop.session import Session
 from tallyloop.store import Location, open_store
 from tallyloop.store.admission import Guard, IfBusy
 from tallyloop.store.busy import retry_while_busy
-from tallyloop.store.store import read_internal
+from tallyloop.store.store import engine_of, read_internal
 from tallyloop.store.submissions import setup_of
 
 _FIRST_POLL_SECONDS = 0.02
@@ -165,34 +166,41 @@ class Scheduler(ABC):
             ConfigError: It was given something else, such as an id.
         """
         _require_submission("wait", submission)
+        stops = StopWaiter()
+        async with self.store:
+            with engine_of(self.store).observers.observing(submission.session, stops):
+                return await self._poll_until_stopped(submission, stops, on_wait)
+
+    async def _poll_until_stopped(
+        self, submission: Submission, stops: StopWaiter, on_wait: Callable[[str], object] | None
+    ) -> Submission:
         inbox = Inbox(self.store, submission.session)
         delay = _FIRST_POLL_SECONDS
         obstacle: str | None
         last_obstacle = last_reported = None
         since = time.monotonic()
-        async with self.store, watching_stops(self.store, submission.session) as stops:
-            while True:
-                try:
-                    submission = await inbox.get(submission.id)
-                    if submission.stopped:
-                        return submission
-                    obstacle = submission.waits_for
-                except StoreError as error:
-                    if isinstance(error, UnknownSubmission) or not is_transient(error):
-                        raise
-                    obstacle = "store"
-                if obstacle != last_obstacle:
-                    last_obstacle = obstacle
-                    since = time.monotonic()
-                elif obstacle and time.monotonic() - since > _NOTICE_SECONDS:
-                    since = time.monotonic()
-                    if obstacle == "worker":
-                        await self._check_workers(submission.session)
-                    if on_wait and obstacle != last_reported:
-                        last_reported = obstacle
-                        on_wait(obstacle)
-                delay = min(delay * 1.3, _MAX_POLL_SECONDS)
-                await stops.wait(delay)
+        while True:
+            try:
+                submission = await inbox.get(submission.id)
+                if submission.stopped:
+                    return submission
+                obstacle = submission.waits_for
+            except StoreError as error:
+                if not is_outage(error):
+                    raise
+                obstacle = "store"
+            if obstacle != last_obstacle:
+                last_obstacle = obstacle
+                since = time.monotonic()
+            elif obstacle and time.monotonic() - since > _NOTICE_SECONDS:
+                since = time.monotonic()
+                if obstacle == "worker":
+                    await self._check_workers(submission.session)
+                if on_wait and obstacle != last_reported:
+                    last_reported = obstacle
+                    on_wait(obstacle)
+            delay = min(delay * 1.3, _MAX_POLL_SECONDS)
+            await stops.wait(delay)
 
     async def submissions(self, session: str) -> list[Submission]:
         """Return all of a session's submissions, oldest first.

@@ -93,10 +93,7 @@ async def _conversation(caller: Caller, session: str, *, with_events: bool) -> s
     return shapes.Conversation(
         id=session,
         status=_status(still_open, transcript),
-        pending=[
-            feed.WaitingCall(each.id, each.call.name, each.call.arguments, each.wait, each.session)
-            for each in pending
-        ],
+        pending=[feed.WaitingCall.of(each) for each in pending],
         messages=[entry for event in transcript.events if (entry := _entry(event))],
         submissions=[_submitted(each) for each in still_open],
         last_ended=_submitted(ended[-1]) if ended else None,
