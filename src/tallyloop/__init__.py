@@ -117,7 +117,8 @@ from tallyloop.store.decisions import StoredDecision
 from tallyloop.store.endings import SessionEnding
 from tallyloop.store.messages import StoredMessage
 from tallyloop.store.store import Lease, SessionInfo, Store, open_store
-from tallyloop.tools.toolbox import Toolbox, Tools, tool
+from tallyloop.tools.options import tool
+from tallyloop.tools.toolbox import Toolbox, Tools
 
 # Models and sessions need aiohttp, which is slower to import than all the rest. Few use the others.
 if TYPE_CHECKING:

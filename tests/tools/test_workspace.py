@@ -16,7 +16,7 @@ from tallyloop import CancelToken, ConfigError, Session, Workspace
 from tallyloop.cli.options import RunOptions
 from tallyloop.models.providers import PROVIDERS
 from tallyloop.testing import Reply, ScriptedModel, call
-from tallyloop.tools.workspace.files import _edited
+from tallyloop.tools.workspace.text import edited_text
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper")
@@ -188,7 +188,7 @@ async def test_workspace_an_edit_keeps_line_ends(folder, do, before, after):
 @given(*[st.text("ab\n", max_size=size) for size in (12, 3, 12, 3)])
 def test_workspace_an_edit_of_a_crlf_file_is_that_of_its_lf_twin(start, old, end, new):
     text, old = f"{start}{old}b{end}\n", f"{old}b"
-    edited, _ = _edited(text.replace("\n", "\r\n"), old, new, replace_all=True)
+    edited, _ = edited_text(text.replace("\n", "\r\n"), old, new, replace_all=True)
     assert edited == text.replace(old, new).replace("\n", "\r\n")
 
 

@@ -7,13 +7,9 @@ message of its own, and keeps that user message with only its own block in it.
 from collections.abc import Iterable
 from itertools import takewhile
 
-from tallyloop.convert.originals import original_of
-from tallyloop.convert.reading import (
-    TEXT_PARTS,
-    Reader,
+from tallyloop.convert.fields import (
     document_in,
     image_in,
-    input_message,
     optional_string,
     quoted,
     require,
@@ -22,6 +18,8 @@ from tallyloop.convert.reading import (
     text_of,
     tool_name,
 )
+from tallyloop.convert.originals import original_of
+from tallyloop.convert.reading import TEXT_PARTS, Reader
 from tallyloop.convert.writing import Writer
 from tallyloop.core.detach import detached
 from tallyloop.core.documents import name_of
@@ -112,6 +110,7 @@ class AnthropicReader(Reader):
     format = "anthropic"
     fields = ("role", "content")
     foreign_parts = ("image_url",)
+    plain_roles = ("user", "assistant")
 
     def read_message(self, role: str, item: Json) -> None:
         for field in ("tool_calls", "function_call", "tool_call_id"):
@@ -131,7 +130,7 @@ class AnthropicReader(Reader):
         elif "tool_result" in types:
             self._read_results(blocks, item)
         else:
-            self.add(input_message(role, self, item), item)
+            self.add(self.read_input(role, item), item)
 
     def read_part(self, part: Json) -> Text | File | None:
         if part["type"] not in ("image", "document"):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from tallyloop.convert.reading import quoted
+from tallyloop.convert.fields import quoted
 from tallyloop.core.errors import InputError
 
 _SPACE = re.compile(r"\s*")

@@ -2,11 +2,8 @@
 
 from collections.abc import Iterable
 
-from tallyloop.convert.reading import (
-    TEXT_PARTS,
-    Reader,
+from tallyloop.convert.fields import (
     document_in,
-    input_message,
     optional_string,
     quoted,
     require,
@@ -14,6 +11,7 @@ from tallyloop.convert.reading import (
     text_of,
     tool_name,
 )
+from tallyloop.convert.reading import TEXT_PARTS, Reader
 from tallyloop.convert.writing import Writer
 from tallyloop.core import codec
 from tallyloop.core.documents import as_text
@@ -36,7 +34,8 @@ from tallyloop.core.messages import (
     UserMessage,
 )
 from tallyloop.loop.ids import new_id
-from tallyloop.models.encoding import data_url, pdf_name, wire_name
+from tallyloop.models.chat.encode import content_part
+from tallyloop.models.encoding import wire_name
 from tallyloop.models.json_fields import Json
 
 
@@ -72,6 +71,7 @@ class OpenAIReader(Reader):
     format = "openai"
     fields = ("role", "content", "tool_calls", "tool_call_id", "function_call", "refusal")
     foreign_parts = ("tool_use", "tool_result")
+    plain_roles = ("user", "assistant", "system")
 
     def read_message(self, role: str, item: Json) -> None:
         if role != "assistant" and (item.get("tool_calls") or item.get("function_call")):
@@ -79,7 +79,7 @@ class OpenAIReader(Reader):
                 f"It has tool calls, so its role must be 'assistant', not {quoted(item['role'])}."
             )
         if role in ("user", "system", "developer"):
-            self.add(input_message(role, self, item), item)
+            self.add(self.read_input(role, item), item)
         elif role == "assistant":
             self.add(self._reply(item), item)
         elif role in ("tool", "function"):
@@ -221,13 +221,10 @@ class _OpenAIWriter(Writer):
 
 def _part(part: Text | File) -> Json:
     if isinstance(part, Text):
-        return {"type": "text", "text": part.text}
+        return content_part(part.text)
     if isinstance(part, Document) and not part.is_pdf:  # The API takes no other kind of file.
-        return {"type": "text", "text": as_text(part)}
-    if isinstance(part, Document):
-        file = {"filename": pdf_name(part), "file_data": data_url(part)}
-        return {"type": "file", "file": file}
-    return {"type": "image_url", "image_url": {"url": data_url(part)}}
+        return content_part(as_text(part))
+    return content_part(part)
 
 
 def _tool_call(call: ToolCall, call_id: str) -> Json:

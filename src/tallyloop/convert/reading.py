@@ -4,19 +4,24 @@ import json
 import logging
 import re
 from abc import ABC, abstractmethod
-from base64 import b64decode
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from tallyloop.convert.fields import (
+    image_in,
+    kind_of,
+    plain_json,
+    quoted,
+    require,
+    require_content,
+    text_of,
+)
 from tallyloop.convert.originals import EITHER_FORMAT, with_original
-from tallyloop.core import codec
 from tallyloop.core.errors import InputError
 from tallyloop.core.limits import MAX_CALLS_PER_BATCH
 from tallyloop.core.messages import (
     AssistantMessage,
-    Document,
     File,
-    Image,
     Message,
     SystemMessage,
     Text,
@@ -25,23 +30,12 @@ from tallyloop.core.messages import (
     ToolStatus,
     UserMessage,
 )
-from tallyloop.core.text import excerpt
 from tallyloop.loop.checks import check_size
-from tallyloop.loop.documents import problem_with_text
 from tallyloop.models.json_fields import Json
 
 LOG = logging.getLogger("tallyloop.convert")
 NO_RESULT = "No result was recorded for this call, so its outcome is unknown."
 
-_JSON_KINDS = {
-    dict: "an object",
-    list: "a list",
-    str: "a string",
-    int: "a number",
-    float: "a number",
-    bool: "true or false",
-    type(None): "missing or null",
-}
 # The last two are what OpenAI's Responses API calls a text part.
 TEXT_PARTS = ("text", "input_text", "output_text")
 
@@ -49,42 +43,6 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 def message_number(index: int) -> str:
     """Name a message of a list for a person, who counts from 1."""
     return f"Message {index + 1}"
-
-
-def quoted(value: object) -> str:
-    """Return the start of a value from a log, in a form that is safe to print."""
-    return excerpt(repr(value), 60)
-
-
-def kind_of(value: object) -> str:
-    """Name a value's type as JSON does."""
-    return _JSON_KINDS.get(type(value), f"a {type(value).__name__}")
-
-
-def require(value: Any, kind: type, what: str) -> Any:
-    """Return `value`, or raise `InputError`, naming `what`, if it is not of that JSON type."""
-    if not isinstance(value, kind):
-        raise InputError(f"{what} is {kind_of(value)}, but must be {_JSON_KINDS[kind]}.")
-    return value
-
-
-def plain_json(value: object) -> Any:
-    """Return a copy of `value` that is plain JSON data, or raise `InputError`."""
-    try:
-        text = json.dumps(value, allow_nan=False, default=_fields_of_sdk_object)
-        codec.check_depth(text.encode())
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"It is not JSON data ({error}). Correct that value.") from None
-    return json.loads(text)
-
-
-def _fields_of_sdk_object(value: object) -> object:
-    """Programs often append an SDK's reply to their list of dicts as it is."""
-    from pydantic import BaseModel
-
-    if not isinstance(value, BaseModel):
-        raise TypeError(f"it has a {type(value).__name__}")
-    return value.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
 
 class _Round:
@@ -110,11 +68,14 @@ class Reader(ABC):
         format: The name of the format.
         fields: The fields of a message that are read.
         foreign_parts: The types of content that show a message to be in the other format.
+        plain_roles: The roles whose text messages are written back as they came, with no need to
+            keep the original.
     """
 
     format: ClassVar[str]
     fields: ClassVar[tuple[str, ...]]
     foreign_parts: ClassVar[tuple[str, ...]]
+    plain_roles: ClassVar[tuple[str, ...]]
 
     def __init__(self, place: Callable[[int], str] = message_number) -> None:
         self._place = place
@@ -137,7 +98,8 @@ class Reader(ABC):
             raise InputError(f"The messages must be a list, not {kind_of(items)}.")
         if system:
             self._read_system(system)
-        for self._index, given in enumerate(items):
+        for index, given in enumerate(items):
+            self._index = index
             try:
                 item = require(plain_json(given), dict, "It")
                 self._check_spelling(item)
@@ -192,10 +154,7 @@ class Reader(ABC):
 
     def _is_only_text(self, item: Json) -> bool:
         """Say whether a message has nothing but text, and so needs nothing of its own format."""
-        roles = (
-            ("user", "assistant", "system") if self.format == "openai" else ("user", "assistant")
-        )
-        if item.keys() != {"role", "content"} or item["role"] not in roles:
+        if item.keys() != {"role", "content"} or item["role"] not in self.plain_roles:
             return False
         content = item["content"]
         if isinstance(content, str):
@@ -250,6 +209,13 @@ class Reader(ABC):
         return with_original(result, self.format, {}, stand_in=True)
 
     # Reading content
+
+    def read_input(self, role: str, item: Json) -> UserMessage | SystemMessage:
+        """Return a user's or a system message, whose content may be null but not missing."""
+        require_content(item)
+        if role == "user":
+            return UserMessage(self.read_content(item["content"]))
+        return SystemMessage(self.read_text(item["content"]))
 
     def read_content(self, content: object) -> list[Text | File]:
         """Return the parts of a message's content. A note stands for any that cannot be sent."""
@@ -322,80 +288,6 @@ class Reader(ABC):
         if not header.lower().endswith(";base64"):
             return None
         return image_in(data)
-
-
-def image_in(encoded: str) -> Image | None:
-    """Return the image in base64 text, or `None` if it is of a kind that models do not take."""
-    data = _decoded(encoded, "image")
-    try:
-        return Image(data)
-    except ValueError:
-        return None
-
-
-def document_in(encoded: str, name: str) -> Document | None:
-    """Return the PDF or text file in base64 text or a `data:` URL, or `None` for anything else."""
-    header, comma, rest = encoded.partition(",")
-    if comma and header.lower().startswith("data:") and header.lower().endswith(";base64"):
-        encoded = rest
-    elif ":" in header:  # It is some other URL, which is never fetched.
-        return None
-    document = Document(_decoded(encoded, "document"), name)
-    if document.is_pdf or (document.data and not problem_with_text(document)):
-        return document
-    return None
-
-
-def text_document(text: Text, name: str) -> Document | Text:
-    """Return a named text as a document, unless a session would not take it for a text file."""
-    document = Document(text.text.encode(errors="surrogatepass"), name)
-    if not (name and document.data) or document.is_pdf or problem_with_text(document):
-        return text
-    return document
-
-
-def _decoded(encoded: str, what: str) -> bytes:
-    try:
-        return b64decode("".join(encoded.split()), validate=True)
-    except ValueError:
-        raise InputError(f"Its {what} is not valid base64. It may have been cut short.") from None
-
-
-def text_of(part: Json, key: str = "text") -> Text:
-    """Return the text that a part has under `key`."""
-    return Text(require(part.get(key), str, f"The {key} of a part"))
-
-
-def optional_string(item: Json, key: str) -> str:
-    """Return a field such as an id, which is empty if it is missing or null."""
-    value = item.get(key)
-    if value is None:
-        return ""
-    if type(value) is int:
-        return str(value)
-    return str(require(value, str, f"Its {key}"))
-
-
-def tool_name(call: Json) -> str:
-    """Return the name of the tool that a call is for."""
-    name: str = require(call.get("name"), str, "The name of a tool call")
-    if not name:
-        raise InputError("The name of a tool call is empty. Give it its tool's name.")
-    return name
-
-
-def input_message(role: str, reader: Reader, item: Json) -> UserMessage | SystemMessage:
-    """Return a user's or a system message, whose content may be null but not missing."""
-    require_content(item)
-    if role == "user":
-        return UserMessage(reader.read_content(item["content"]))
-    return SystemMessage(reader.read_text(item["content"]))
-
-
-def require_content(item: Json) -> None:
-    """Raise `InputError` unless the message has the field `content`."""
-    if "content" not in item:
-        raise InputError(f"It has no content. Its fields are {quoted(list(item))}.")
 
 
 def _is_plain_text_part(part: object) -> bool:

@@ -12,6 +12,18 @@ Schema: TypeAlias = dict[str, Any]
 
 DEFINITIONS = "#/$defs/"
 UNIONS = ("anyOf", "oneOf")
+# The values of `format` that every provider takes in the schema of an answer.
+COMMON_FORMATS = (
+    "date-time",
+    "time",
+    "date",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+)
 
 # The keywords whose value is one schema, a list of schemas, or schemas by name.
 ONE_SCHEMA = frozenset(
@@ -44,6 +56,16 @@ def types_in(schema: Schema) -> list[str]:
     """Return the types that a schema names, which are none if it has no `type`."""
     named = schema.get("type", [])
     return [named] if isinstance(named, str) else list(named)
+
+
+def constants_in(schema: Schema) -> list[Any]:
+    """Return the values in a schema's `const` or `enum`, which are none if it has neither."""
+    return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
+
+
+def any_object() -> Schema:
+    """Return a schema that allows any object, even for a provider that closes them by default."""
+    return {"type": "object", "properties": {}, "additionalProperties": True}
 
 
 def type_of(value: object) -> str:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tallyloop.core import codec
+from tallyloop.core.json_schema import any_object
 from tallyloop.core.messages import ToolSpec
 from tallyloop.core.output import OutputFormat
 from tallyloop.core.request import Request
@@ -45,8 +46,7 @@ def _unless_refused(tool: ToolSpec, refused: frozenset[str]) -> ToolSpec:
         return tool
     schema = codec.dumps(tool.parameters).decode()
     description = f"{tool.description}\n\nIts arguments must fit this JSON schema: {schema}"
-    any_object = {"type": "object", "properties": {}, "additionalProperties": True}
-    return replace(tool, description=description.lstrip(), parameters=any_object)
+    return replace(tool, description=description.lstrip(), parameters=any_object())
 
 
 def output_for(

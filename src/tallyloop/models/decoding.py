@@ -119,6 +119,11 @@ class Decoder(ABC, Generic[EventT]):
         if is_error(report):
             self.report_error(report)
 
+    def check_reply_not_begun(self) -> None:
+        """Fail if a reply starts when the draft has content, which is half of another attempt."""
+        if self.draft.parts:
+            self.fail(ModelError("The server began its reply again in mid-stream. Try again."))
+
     def finish(self, stop: Stop | None) -> None:
         """Give the finish signal, unless there is no `stop` or the reply has already failed."""
         if stop is not None and self.failure is None:

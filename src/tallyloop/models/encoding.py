@@ -10,6 +10,7 @@ from tallyloop.core.codec import dumps_for_wire
 from tallyloop.core.documents import name_of
 from tallyloop.core.errors import ErrorKind, ModelError
 from tallyloop.core.messages import Document, File, SystemMessage, ToolCall, UserMessage
+from tallyloop.core.names import PORTABLE_TOOL_NAME
 from tallyloop.core.output import OutputFormat
 from tallyloop.core.request import Request
 from tallyloop.core.view import is_input
@@ -23,8 +24,6 @@ NO_REPLY = "(no reply)"
 NO_INPUT = "(continue)"
 # Claude rejects a result that is marked as an error and has a file, so this stands for the mark.
 CALL_FAILED = "(The call failed.)"
-
-_PORTABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 
 class EncodedRequest(NamedTuple):
@@ -42,7 +41,7 @@ class EncodedRequest(NamedTuple):
 @lru_cache(maxsize=1024)
 def wire_name(name: str) -> str:
     """Return a form of a tool's name that every provider accepts. Distinct names stay distinct."""
-    if _PORTABLE_NAME.fullmatch(name):
+    if PORTABLE_TOOL_NAME.fullmatch(name):
         return name
     stem = name[:54]
     if not re.match("[A-Za-z_]", stem):

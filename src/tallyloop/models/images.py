@@ -1,4 +1,4 @@
-"""Estimates how many tokens an image takes, by each provider's published rule."""
+"""Measures an image, and estimates how many tokens it takes by each provider's published rule."""
 
 import math
 from io import BytesIO
@@ -19,6 +19,11 @@ def dimensions(image: Image) -> tuple[int, int]:
     if width <= 0 or height <= 0:
         return _TYPICAL_SIZE
     return width, height
+
+
+def is_within(image: Image, *, max_bytes: int, max_side: int) -> bool:
+    """Say whether the image keeps to a provider's limits on its bytes and on its longer side."""
+    return len(image.data) <= max_bytes and max(dimensions(image)) <= max_side
 
 
 def openai_tokens(image: Image) -> int:

@@ -42,6 +42,12 @@ def text_at(fields: object, key: str) -> str:
     return text if isinstance(text, str) else ""
 
 
+def list_at(fields: object, key: str) -> list[Any]:
+    """Return the list under `key` of a JSON object, or an empty one if either is another type."""
+    items = fields.get(key) if isinstance(fields, dict) else None
+    return items if isinstance(items, list) else []
+
+
 def count_at(usage: Mapping[str, Any], *paths: str) -> int | None:
     """Return the first valid token count at any of `paths`, or `None` if there is none.
 

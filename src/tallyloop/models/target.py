@@ -10,6 +10,7 @@ from tallyloop.core.codec import dumps_for_wire
 from tallyloop.core.documents import PdfSupport
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.limits import require_count, require_seconds
+from tallyloop.core.names import HEADER_NAME
 from tallyloop.core.request import Request
 from tallyloop.core.usage import Price
 from tallyloop.models.profiles.profile import Facts, ModelProfile, nearest_effort
@@ -25,7 +26,6 @@ _USUAL_OUTPUT_CAP = 16_384
 _OUTPUT_CAP_BY_EFFORT = {"high": 32_000, "xhigh": 64_000, "max": 64_000}
 # These ARNs end in a model's id. Any other ends in the id of a resource of the user's.
 _ARN_OF_MODEL = re.compile(r"arn:.*:(foundation-model|inference-profile)/")
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,7 +188,7 @@ class Target:
 
 
 def _check_header(name: str, value: object) -> None:
-    if not _HEADER_NAME.fullmatch(name):
+    if not HEADER_NAME.fullmatch(name):
         raise ConfigError(f"{name!r} cannot be a header's name.")
     # The value may be a key, so the message never shows it.
     if not (isinstance(value, str) and value.isascii() and value.isprintable()):

@@ -26,7 +26,7 @@ from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.runtime import ReplayRuntime
 from tallyloop.replay.search_check import check_search
 from tallyloop.replay.wording import json_text, message_text
-from tallyloop.tools.toolbox import INVALID_ARGUMENTS
+from tallyloop.tools.results import INVALID_ARGUMENTS
 
 
 class _Treatment(NamedTuple):

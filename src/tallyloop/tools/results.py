@@ -1,5 +1,7 @@
 """Turns what a tool returns into the result that the model reads."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from tallyloop.core import codec, decide
@@ -7,18 +9,27 @@ from tallyloop.core.errors import describe_error
 from tallyloop.core.messages import Document, File, Image, Text, ToolCall, ToolResult, ToolStatus
 from tallyloop.core.text import excerpt
 
+INVALID_ARGUMENTS = "invalid arguments, so the tool did not run:"
+
+
+def invalid_arguments(call: ToolCall, problems: str) -> ToolResult:
+    """Return the error result of a call whose arguments do not fit its tool's schema."""
+    return decide.failed(call, f"{INVALID_ARGUMENTS} {problems}")
+
 
 def result_of(call: ToolCall, value: object) -> ToolResult:
     """Return what a tool returned as the result of `call`, or an error if it has no JSON form."""
     if isinstance(value, str):
         return ToolResult(value, call.id)
     if isinstance(value, ToolResult):
-        has_not_run = value.status in (ToolStatus.NOT_RUN, ToolStatus.DENIED)  # But it has.
-        status = ToolStatus.ERROR if has_not_run else value.status
+        # A tool that returns one of these has run all the same, so the status would be false.
+        claims_not_run = value.status in (ToolStatus.NOT_RUN, ToolStatus.DENIED)
+        status = ToolStatus.ERROR if claims_not_run else value.status
         return replace(value, call_id=call.id, status=status)
-    items = value if isinstance(value, list | tuple) else [value]
-    if not any(isinstance(item, Image | Document) for item in items):
-        items = [value]
+    # A list with a file in it is a list of parts. Any other list is one JSON value.
+    items: Sequence[object] = [value]
+    if isinstance(value, list | tuple) and any(isinstance(x, Image | Document) for x in value):
+        items = value
     try:
         parts = tuple(part for item in items for part in _parts_of(item))
     except Exception as error:

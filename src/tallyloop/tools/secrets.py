@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
 _SECRET_NAME = re.compile(
@@ -43,6 +44,15 @@ def masker(settings: Iterable[tuple[str, str]]) -> Callable[[str], str]:
     longest_first = sorted(secrets, key=len, reverse=True)
     pattern = re.compile("|".join(re.escape(secret) for secret in longest_first))
     return partial(pattern.sub, "[hidden]")
+
+
+def masked(value: Any, mask: Callable[[str], str]) -> Any:
+    """Apply `mask` to every string of a JSON value, before encoding can change how they look."""
+    if isinstance(value, dict):
+        return {key: masked(item, mask) for key, item in value.items()}
+    if isinstance(value, list):
+        return [masked(item, mask) for item in value]
+    return mask(value) if isinstance(value, str) else value
 
 
 def _secrets_in(name: str, value: str) -> Iterator[str]:

@@ -19,8 +19,13 @@ from tallyloop.core.errors import ConfigError, describe_error
 from tallyloop.core.text import excerpt
 from tallyloop.tools.annotations import explain_undefined, parameters_of, type_of
 from tallyloop.tools.context_parameters import ContextParameter, context_parameter
-from tallyloop.tools.descriptions import SchemaWithoutTitles as SchemaWithoutTitles
-from tallyloop.tools.descriptions import about_function, described, joined, texts_in
+from tallyloop.tools.descriptions import (
+    SchemaWithoutTitles,
+    about_function,
+    described,
+    joined,
+    texts_in,
+)
 
 _PROBLEMS_SHOWN = 10
 

@@ -1,144 +1,28 @@
 """`Toolbox`: typed functions and other executors as one set of tools."""
 
-import inspect
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from functools import partial
 from typing import Any, Self, TypeAlias, TypeGuard
 
-from msgspec.structs import replace
-
 from tallyloop.core import decide
-from tallyloop.core.contexts import APPROVAL_CONTEXT, RunContext, ToolContext
+from tallyloop.core.contexts import RunContext, ToolContext
 from tallyloop.core.defaults import has_member, with_defaults
-from tallyloop.core.detach import detached
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.hosted import CodeExecution, HostedTool, WebSearch
 from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec
 from tallyloop.core.protocols import MinimalExecutor, ToolExecutor
 from tallyloop.core.text import excerpt
 from tallyloop.tools.discovered import DiscoveredTools
-from tallyloop.tools.options import options_of
-from tallyloop.tools.options import tool as tool
-from tallyloop.tools.predicates import approval_predicate
-from tallyloop.tools.results import result_of
-from tallyloop.tools.threads import in_thread
+from tallyloop.tools.function_tool import FunctionTool
 
 LOG = logging.getLogger("tallyloop")
 
 Tools: TypeAlias = Iterable[Callable[..., Any] | MinimalExecutor | HostedTool] | MinimalExecutor
 
-INVALID_ARGUMENTS = "invalid arguments, so the tool did not run:"
 
-_PORTABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 # This stands for a member's position, as the holder of a hosted tool's name.
 _PROVIDER = -1
-
-
-class _Function(ToolExecutor):
-    """The executor of one function."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        # pydantic is slow to import, and an agent without tools never needs it.
-        from tallyloop.tools.signature import signature_of
-
-        if not callable(function):
-            raise ConfigError(f"A tool is a function, not {excerpt(repr(function), 60)}.")
-        function, options = options_of(function)
-        name = options.name
-        if not _PORTABLE_NAME.fullmatch(name):
-            raise ConfigError(
-                f"Providers do not accept {name!r} as a tool's name. "
-                "Set one of up to 64 ASCII letters, digits, _ and - with tool(name=...)."
-            )
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise ConfigError(f"The tool {name!r} is a generator. Make it return its result.")
-        self._function = function
-        self._signature = signature_of(name, function)
-        self._is_async = inspect.iscoroutinefunction(function)
-        self._predicate = None
-        if callable(options.approval):
-            self._predicate = approval_predicate(
-                options.approval, name, self._signature.names, self._signature.context_names
-            )
-        self._enabled, self._prepare = options.enabled, options.prepare
-        self.needs_deps = self._signature.needs_deps
-        self.subagent = options.subagent
-        self._spec = ToolSpec(
-            name,
-            options.description or self._signature.description,
-            self._signature.schema,
-            options.idempotent,
-            options.timeout,
-            bool(options.approval),
-            options.client,
-            options.on_unknown,
-            conditional=options.enabled is not True or options.prepare is not None,
-            final=options.final,
-            sequential=options.sequential,
-            retries=options.retries,
-        )
-
-    @property
-    def specs(self) -> Sequence[ToolSpec]:
-        return (self._spec,)
-
-    def refusal(self, call: ToolCall) -> ToolResult | None:
-        try:
-            self._signature.read(call.arguments or {})
-        except self._signature.InvalidArguments as error:
-            return _invalid(call, error)
-        return None
-
-    async def needs_approval(self, call: ToolCall) -> bool:
-        if self._predicate is None:
-            return True
-        arguments = self._signature.read(call.arguments or {})
-        return await _is_true(self._predicate(arguments, APPROVAL_CONTEXT.get(RunContext())))
-
-    async def offer(self, spec: ToolSpec, context: RunContext) -> ToolSpec | None:
-        enabled = self._enabled(context) if callable(self._enabled) else self._enabled
-        if not await _is_true(enabled):
-            return None
-        if self._prepare is None:
-            return spec
-        prepared = self._prepare(detached(spec), context)
-        return await prepared if inspect.isawaitable(prepared) else prepared
-
-    async def execute(self, call: ToolCall, context: ToolContext) -> ToolResult:
-        try:
-            positional, keywords = self._signature.bind(call.arguments or {}, context)
-        except self._signature.InvalidArguments as error:
-            return _invalid(call, error) if context.attempt == 1 else decide.cannot_repeat(call)
-        invoke = partial(self._function, *positional, **keywords)
-        if self._is_async:
-            return self._result_of(call, await invoke())
-        outcome = await in_thread(partial(self._result_unless_awaitable, call, invoke))
-        return outcome if type(outcome) is ToolResult else self._result_of(call, await outcome)
-
-    def _result_unless_awaitable(self, call: ToolCall, invoke: Callable[[], object]) -> Any:
-        """Call a plain function and convert its value, both in the function's own thread.
-
-        Reading a cursor or a generator may block, and a database may refuse it in another thread.
-        """
-        value = invoke()
-        if not isinstance(value, str) and inspect.isawaitable(value):
-            return value
-        return self._result_of(call, value)
-
-    def _result_of(self, call: ToolCall, value: object) -> ToolResult:
-        result = result_of(call, value)
-        return replace(result, type_name=type(value).__name__) if self._spec.final else result
-
-
-def _invalid(call: ToolCall, error: Exception) -> ToolResult:
-    return decide.failed(call, f"{INVALID_ARGUMENTS} {error}")
-
-
-async def _is_true(answer: object) -> bool:
-    return bool(await answer if inspect.isawaitable(answer) else answer)
 
 
 class Toolbox(ToolExecutor):
@@ -166,7 +50,9 @@ class Toolbox(ToolExecutor):
         self._members = [_member(each) for each in given if not isinstance(each, HostedTool)]
         # Another executor may change its tools at any time, as an MCP server does.
         self._changing = {
-            at: member for at, member in enumerate(self._members) if type(member) is not _Function
+            at: member
+            for at, member in enumerate(self._members)
+            if type(member) is not FunctionTool
         }
         self._only_functions = not self._changing
         self._last_listed: dict[int, tuple[ToolSpec, ...]] | None = None
@@ -303,28 +189,32 @@ def executors_in(executor: MinimalExecutor) -> Iterator[MinimalExecutor]:
             yield from executors_in(member)
 
 
+def _functions_in(executor: MinimalExecutor) -> list[FunctionTool]:
+    return [each for each in executors_in(executor) if type(each) is FunctionTool]
+
+
 def first_that_needs_deps(executor: MinimalExecutor) -> str | None:
     """Return the name of a function whose context declares a type for `deps`, if there is one."""
-    for each in executors_in(executor):
-        if type(each) is _Function and each.needs_deps:
+    for each in _functions_in(executor):
+        if each.needs_deps:
             return each.specs[0].name
     return None
 
 
 def subagents_in(executor: MinimalExecutor) -> dict[str, Any]:
     """Return the configuration of each sub-agent that a function declares, by the tool's name."""
-    functions = (each for each in executors_in(executor) if type(each) is _Function)
+    functions = _functions_in(executor)
     return {each.specs[0].name: each.subagent for each in functions if each.subagent is not None}
 
 
 def tools_with_fixed_specs(executor: MinimalExecutor) -> set[str]:
     """Return the names of the functions that have no `prepare`, and so are offered as they are."""
-    functions = (each for each in executors_in(executor) if type(each) is _Function)
-    return {each.specs[0].name for each in functions if each._prepare is None}
+    functions = _functions_in(executor)
+    return {each.specs[0].name for each in functions if each.prepare is None}
 
 
 def _member(given: Any) -> MinimalExecutor:
-    return given if _is_executor(given) else _Function(given)
+    return given if _is_executor(given) else FunctionTool(given)
 
 
 def _is_executor(tools: object) -> TypeGuard[MinimalExecutor]:

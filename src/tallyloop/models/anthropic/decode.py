@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from tallyloop.core import codec
 from tallyloop.core.draft import Draft, PartDraft
-from tallyloop.core.errors import ModelError
 from tallyloop.models.anthropic import hosted
 from tallyloop.models.anthropic.usage import report_usage
 from tallyloop.models.decoding import Decoder
@@ -97,8 +96,7 @@ class AnthropicDecoder(Decoder[_Event]):
                 part.opaque["input"] = part.arguments() or {}
                 part.tool, part.summary = hosted.use_in(part.opaque)
         elif event.type == "message_start" and isinstance(event.message, _Message):
-            if self.draft.parts:  # What came before it is half of some other attempt.
-                self.fail(ModelError("The server began its reply again in mid-stream. Try again."))
+            self.check_reply_not_begun()
             self._begin_message(event.message)
             report_usage(self.draft, event.message.usage)
         elif event.type == "message_delta":

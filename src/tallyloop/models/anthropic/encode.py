@@ -21,10 +21,9 @@ from tallyloop.core.messages import (
     UserMessage,
 )
 from tallyloop.core.request import Request
-from tallyloop.models import encoding
+from tallyloop.models import encoding, images
 from tallyloop.models.anthropic import hosted
 from tallyloop.models.encoding import EncodedRequest, wire_name
-from tallyloop.models.images import dimensions
 from tallyloop.models.json_fields import Json, text_at, without_empty
 from tallyloop.models.target import Target
 from tallyloop.models.transcript import AnsweredCalls, Transcript
@@ -126,7 +125,7 @@ class _Messages(Transcript):
     def accepts_image(self, image: Image) -> bool:
         if not super().accepts_image(image):
             return False
-        return len(image.data) <= _MAX_IMAGE_BYTES and max(dimensions(image)) <= _MAX_IMAGE_SIDE
+        return images.is_within(image, max_bytes=_MAX_IMAGE_BYTES, max_side=_MAX_IMAGE_SIDE)
 
     def write_input(self, message: UserMessage | SystemMessage) -> None:
         after_paused_reply = self._after_paused_reply

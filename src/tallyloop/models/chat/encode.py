@@ -122,16 +122,17 @@ class _Messages(Transcript):
 def _content(parts: list[str | File]) -> str | list[Json]:
     if len(parts) == 1 and isinstance(parts[0], str):
         return parts[0]  # Every server takes a plain string, but not every server takes a list.
-    blocks: list[Json] = []
-    for part in parts:
-        if isinstance(part, str):
-            blocks.append({"type": "text", "text": part})
-        elif isinstance(part, Document):
-            file = {"filename": encoding.pdf_name(part), "file_data": encoding.data_url(part)}
-            blocks.append({"type": "file", "file": file})
-        else:
-            blocks.append({"type": "image_url", "image_url": {"url": encoding.data_url(part)}})
-    return blocks
+    return [content_part(part) for part in parts]
+
+
+def content_part(part: str | File) -> Json:
+    """Return a text, a PDF or an image as one part of a message's content."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, Document):
+        file = {"filename": encoding.pdf_name(part), "file_data": encoding.data_url(part)}
+        return {"type": "file", "file": file}
+    return {"type": "image_url", "image_url": {"url": encoding.data_url(part)}}
 
 
 def _add_reasoning(item: Json, thinking: Thinking, profile: ModelProfile) -> None:

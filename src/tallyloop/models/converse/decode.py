@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from tallyloop.core import codec
 from tallyloop.core.draft import Draft, Kind, PartDraft
-from tallyloop.core.errors import ModelError
 from tallyloop.core.messages import Citation
 from tallyloop.models.converse.event_stream import EventStreamReader
 from tallyloop.models.converse.usage import report_usage
@@ -144,10 +143,10 @@ class ConverseDecoder(Decoder[_Event]):
             self._start_block(index, event.start)
         elif index is not None:
             self._stop_block(index)
-        elif event.role is None:
+        elif event.role is not None:  # Only the start of the message has a role.
+            self.check_reply_not_begun()
+        else:
             self._end_message(event)
-        elif self.draft.parts:  # What came before this start is half of some other attempt.
-            self.fail(ModelError("The server began its reply again in mid-stream. Try again."))
 
     def _start_block(self, index: int | None, block: _Block) -> None:
         draft, use = self.draft, block.tool_use

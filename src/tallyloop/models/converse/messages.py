@@ -19,9 +19,8 @@ from tallyloop.core.messages import (
     ToolStatus,
     UserMessage,
 )
-from tallyloop.models import encoding
+from tallyloop.models import encoding, images
 from tallyloop.models.converse.families import dialect_of
-from tallyloop.models.images import dimensions
 from tallyloop.models.json_fields import Json
 from tallyloop.models.target import Target
 from tallyloop.models.transcript import AnsweredCalls, Transcript
@@ -71,7 +70,7 @@ class Messages(Transcript):
         """Say whether the model takes images, and this one is within the protocol's limits."""
         if not super().accepts_image(image):
             return False
-        return len(image.data) <= _MAX_IMAGE_BYTES and max(dimensions(image)) <= _MAX_IMAGE_SIDE
+        return images.is_within(image, max_bytes=_MAX_IMAGE_BYTES, max_side=_MAX_IMAGE_SIDE)
 
     def write_input(self, message: UserMessage | SystemMessage) -> None:
         """Add an input to the user's message."""

@@ -232,11 +232,11 @@ COUNTED_TOKENS = (
     rf" |current length is |the input \(|input token count: ){_COUNT}"
 )
 
-_CAP = r"max[_ ]?(?:(?:completion|output|new)[_ ]?)?tokens"
+OUTPUT_CAP_FIELD = r"max[_ ]?(?:(?:completion|output|new)[_ ]?)?tokens"
 OUTPUT_CAP = (
-    rf"{_CAP}\W{{0,4}}(?:\(?\d+\)?\W{{0,2}})?(?:>|must|should|cannot|can't|exceeds"
+    rf"{OUTPUT_CAP_FIELD}\W{{0,4}}(?:\(?\d+\)?\W{{0,2}})?(?:>|must|should|cannot|can't|exceeds"
     r"|is (?:too large|greater|larger|above)|value)"
-    rf"|(?:range of|invalid) \W?{_CAP}|maximum tokens you requested"
+    rf"|(?:range of|invalid) \W?{OUTPUT_CAP_FIELD}|maximum tokens you requested"
     r"|too many (?:output|completion) tokens"
     r"|maximum (?:allowed )?(?:number of )?(?:output|completion) tokens"
 )

@@ -7,8 +7,9 @@ only a suspicion: `profiles/lessons.py` acts on it if the request really had tha
 import re
 
 from tallyloop.core.errors import Rejection
+from tallyloop.models.failures.catalogue import OUTPUT_CAP_FIELD
 
-_CAP = r"max[_ ]?(?:(?:completion|output|new)[_ ]?)?tokens|maximum tokens you requested"
+_CAP = rf"{OUTPUT_CAP_FIELD}|maximum tokens you requested"
 _UNSUPPORTED = re.compile(
     r"unsupported|not (?:\w+ ){0,2}(?:support|allow|permit|enabled|available|compatible|accept)"
     r"|n.?t support|unrecogni[sz]ed|unknown (?:name|field|parameter|argument|variant)|unexpected"

@@ -10,7 +10,7 @@ from tallyloop.core.draft import Draft, PartDraft
 from tallyloop.core.messages import Citation
 from tallyloop.core.text import join_fragments
 from tallyloop.models.gemini.hosted import queries_in
-from tallyloop.models.json_fields import Json, count_at, text_at
+from tallyloop.models.json_fields import Json, count_at, list_at, text_at
 
 # At most this many passages of a reply are looked for in its text, so that the time stays linear.
 _MOST_LOOKUPS = 200
@@ -54,10 +54,10 @@ class Grounding:
             part.tool, part.summary = "web_search", query
         if suggestions := text_at(metadata.get("searchEntryPoint"), "renderedContent"):
             draft.opaque["search_suggestions"] = suggestions
-        sources = _list_at(metadata, "groundingChunks")
+        sources = list_at(metadata, "groundingChunks")
         repeats_earlier = sources[: len(self._sources)] == self._sources
         self._sources += sources[len(self._sources) :] if repeats_earlier else sources
-        supports = [_support_of(raw) for raw in _list_at(metadata, "groundingSupports")]
+        supports = [_support_of(raw) for raw in list_at(metadata, "groundingSupports")]
         self._unplaced += [support for support in supports if support not in self._seen]
         self._seen.update(supports)
 
@@ -121,13 +121,8 @@ def _support_of(raw: object) -> _Support:
         text_at(segment, "text"),
         count_at(segment, "startIndex") or 0,
         count_at(segment, "endIndex") or 0,
-        tuple(each for each in _list_at(raw, "groundingChunkIndices") if type(each) is int),
+        tuple(each for each in list_at(raw, "groundingChunkIndices") if type(each) is int),
     )
-
-
-def _list_at(fields: object, key: str) -> list[Any]:
-    value = fields.get(key) if isinstance(fields, dict) else None
-    return value if isinstance(value, list) else []
 
 
 def _utf8(text: str) -> bytes:

@@ -1,7 +1,7 @@
 """Gemini's built-in tools: how they are asked for, and how their parts are read."""
 
 from tallyloop.core.hosted import HOSTED_NAMES, HostedSupport, HostedTool, WebSearch
-from tallyloop.models.json_fields import Json, text_at, without_empty
+from tallyloop.models.json_fields import Json, list_at, text_at, without_empty
 
 # Only Vertex AI can block domains, so a model's profile must also allow that.
 SUPPORT = HostedSupport(HOSTED_NAMES, ("blocked_domains",))
@@ -25,7 +25,4 @@ def use_in(part: Json) -> tuple[str, str]:
 
 def queries_in(fields: object, key: str) -> list[str]:
     """Return the search queries that are listed under `key`. An empty one is not billed."""
-    queries = fields.get(key) if isinstance(fields, dict) else None
-    if not isinstance(queries, list):
-        return []
-    return [query for query in queries if query and isinstance(query, str)]
+    return [query for query in list_at(fields, key) if query and isinstance(query, str)]

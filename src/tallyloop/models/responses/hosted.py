@@ -4,7 +4,7 @@ from msgspec.structs import asdict
 
 from tallyloop.core.hosted import HOSTED_NAMES, SEARCH_OPTIONS, HostedSupport, HostedTool, WebSearch
 from tallyloop.core.messages import Citation
-from tallyloop.models.json_fields import Json, count_at, text_at, without_empty
+from tallyloop.models.json_fields import Json, count_at, list_at, text_at, without_empty
 
 SUPPORT = HostedSupport(HOSTED_NAMES, SEARCH_OPTIONS, with_schema=True)
 
@@ -33,8 +33,7 @@ def use_in(item: Json) -> tuple[str, str]:
     if item.get("type") != "web_search_call":
         return "", ""
     action = item.get("action")
-    queries = action.get("queries") if isinstance(action, dict) else None
-    if queries and isinstance(queries, list):
+    if queries := list_at(action, "queries"):
         return "web_search", "\n".join(map(str, queries))
     return "web_search", text_at(action, "query") or text_at(action, "url")
 

@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
-from tallyloop.core.json_schema import DEFINITIONS, UNIONS, Schema, referent, walk
+from tallyloop.core.json_schema import DEFINITIONS, UNIONS, Schema, constants_in, referent, walk
 from tallyloop.models.schemas.rules import SchemaRules
 
 _LONG_ENUM = 250
@@ -20,7 +20,7 @@ def is_within_counts(schema: Schema, rules: SchemaRules) -> bool:
     characters = sum(map(len, schema.get("$defs", ())))
     for node in walk(schema):
         names = node.get("properties", ())
-        choices = [node["const"]] if "const" in node else node.get("enum", ())
+        choices = constants_in(node)
         in_choices = sum(len(str(choice)) for choice in choices)
         properties += len(names)
         enum_values += len(choices)

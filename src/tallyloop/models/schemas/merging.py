@@ -1,7 +1,7 @@
 """Combines several schemas into one, for providers that take no `allOf` or no union in a place."""
 
 from tallyloop.core import codec
-from tallyloop.core.json_schema import Schema, has_type, types_in, with_note, without
+from tallyloop.core.json_schema import Schema, constants_in, has_type, types_in, with_note, without
 
 ANNOTATIONS = ("title", "description", "default", "examples", "deprecated", "discriminator")
 
@@ -136,7 +136,7 @@ def _tag(schema: Schema | bool) -> str | None:
     """Return the one string that a schema allows, if there is just one."""
     if isinstance(schema, bool):
         return None
-    choices = [schema["const"]] if "const" in schema else schema.get("enum", [])
+    choices = constants_in(schema)
     return choices[0] if len(choices) == 1 and isinstance(choices[0], str) else None
 
 

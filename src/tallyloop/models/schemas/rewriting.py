@@ -18,6 +18,7 @@ from tallyloop.core.json_schema import (
     ONE_SCHEMA,
     UNIONS,
     Schema,
+    any_object,
     children,
     has_type,
     referent,
@@ -99,8 +100,7 @@ def rewrite(schema: Schema, rules: SchemaRules, names: Mapping[str, str]) -> Rew
             continue
         if is_within_counts(result, rules):
             return Rewritten(result, rewriter.exact)
-    anything = {"type": "object", "properties": {}, "additionalProperties": True}
-    usable = {keyword: value for keyword, value in anything.items() if rules.takes(keyword)}
+    usable = {keyword: value for keyword, value in any_object().items() if rules.takes(keyword)}
     return Rewritten(with_note(usable, schema), exact=False)
 
 

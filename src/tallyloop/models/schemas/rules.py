@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from tallyloop.core.errors import ConfigError
+from tallyloop.core.json_schema import COMMON_FORMATS
 from tallyloop.core.limits import require_count
 
 _CHOICES = {"references": ("any", "bare", "none"), "patterns": ("any", "simple")}
@@ -115,10 +116,6 @@ _STRUCTURE = (
 )
 _REFERENCES = ("$ref", "$defs")
 _BOUNDS = ("minimum", "maximum")
-_COMMON_FORMATS = (
-    *("date-time", "time", "date", "duration"),
-    *("email", "hostname", "ipv4", "ipv6", "uuid"),
-)
 
 # A count of tools is set only where it is documented. A server that has another will name it.
 # Tools are not sent in OpenAI's strict mode, so its limits on keywords and sizes do not apply.
@@ -195,7 +192,7 @@ _OPENAI_OUTPUT = SchemaRules(
         *("const", "format", "pattern", "minItems", "maxItems"),
         *("multipleOf", "exclusiveMinimum", "exclusiveMaximum"),
     ),
-    formats=_COMMON_FORMATS,
+    formats=COMMON_FORMATS,
     patterns="simple",
     max_depth=10,
     max_properties=5000,
@@ -212,7 +209,7 @@ OUTPUT_RULES = {
         tuples=False,
         recursion=False,
         keywords=(*_STRUCTURE, *_REFERENCES, "const", "default", "format", "pattern"),
-        formats=(*_COMMON_FORMATS, "uri"),
+        formats=(*COMMON_FORMATS, "uri"),
         patterns="simple",
         enum_types=("string", "number", "boolean", "null"),
         strict=True,

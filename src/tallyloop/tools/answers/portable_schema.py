@@ -1,12 +1,11 @@
 """Rewrites the JSON schema of an answer's type into the form that every provider takes."""
 
-from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 
 from tallyloop.core import codec
-from tallyloop.core.json_schema import Schema
+from tallyloop.core.json_schema import COMMON_FORMATS, Schema, walk
 
-# Every provider's schema mode accepts these keywords and formats.
+# Every provider's schema mode accepts these keywords.
 _PORTABLE_KEYWORDS = {
     "$ref",
     "type",
@@ -18,17 +17,6 @@ _PORTABLE_KEYWORDS = {
     "additionalProperties",
 }
 _IGNORED_KEYWORDS = {"title", "default", "required", "discriminator"}
-_PORTABLE_FORMATS = {
-    "date-time",
-    "time",
-    "date",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uuid",
-}
 
 
 def portable(schema: Schema) -> Schema:
@@ -47,7 +35,7 @@ def portable(schema: Schema) -> Schema:
             result["anyOf"] = [portable(choice) for choice in value]
         elif key == "const":
             result["enum"] = [value]
-        elif key in _PORTABLE_KEYWORDS or (key == "format" and value in _PORTABLE_FORMATS):
+        elif key in _PORTABLE_KEYWORDS or (key == "format" and value in COMMON_FORMATS):
             result[key] = portable(value) if isinstance(value, dict) else value
         elif key not in _IGNORED_KEYWORDS:
             constraints[key] = value
@@ -68,11 +56,10 @@ def portable(schema: Schema) -> Schema:
 def _move_descriptions_of_references(parent: Schema) -> None:
     """Move each description beside a child's `$ref`, where providers refuse it, to the parent."""
     children = [*parent.get("properties", {}).items(), *parent.get("$defs", {}).items()]
-    children += [("Each item", parent.get("items"))]
-    children += [("Each value", parent.get("additionalProperties"))]
-    children += [
-        (each.get("$ref", "").rpartition("/")[2], each) for each in parent.get("anyOf", ())
-    ]
+    children.append(("Each item", parent.get("items")))
+    children.append(("Each value", parent.get("additionalProperties")))
+    for member in parent.get("anyOf", ()):
+        children.append((member.get("$ref", "").rpartition("/")[2], member))
     for name, child in children:
         if isinstance(child, dict) and "$ref" in child:
             if description := child.get("description"):
@@ -86,24 +73,14 @@ def same_but_for_descriptions(first: Schema, second: Schema) -> bool:
     """Return whether two portable schemas differ in nothing but their descriptions."""
     copies = [codec.loads(codec.dumps(schema), codec.ANY) for schema in (first, second)]
     for copy in copies:
-        for node in _subschemas(copy):
+        for node in walk(copy):
             node.pop("description", None)
     return bool(copies[0] == copies[1])
 
 
-def _subschemas(schema: Schema) -> Iterator[Schema]:
-    """Yield a portable schema and every schema inside it, without following references."""
-    yield schema
-    named = (*schema.get("properties", {}).values(), *schema.get("$defs", {}).values())
-    single = (schema.get("items"), schema.get("additionalProperties"))
-    for child in (*named, *schema.get("anyOf", ()), *single):
-        if isinstance(child, dict):
-            yield from _subschemas(child)
-
-
 def is_strict(schema: Schema) -> bool:
     """Return whether a portable schema is one that providers' strict modes take."""
-    return all(_is_strict(node) for node in _subschemas(schema))
+    return all(_is_strict(node) for node in walk(schema))
 
 
 def _is_strict(node: Schema) -> bool:
@@ -118,7 +95,7 @@ def _is_strict(node: Schema) -> bool:
 def is_recursive(schema: Schema) -> bool:
     """Return whether the schema's definitions refer to each other in a cycle."""
     uses = {
-        f"#/$defs/{name}": {node["$ref"] for node in _subschemas(definition) if "$ref" in node}
+        f"#/$defs/{name}": {node["$ref"] for node in walk(definition) if "$ref" in node}
         for name, definition in schema.get("$defs", {}).items()
     }
     try:

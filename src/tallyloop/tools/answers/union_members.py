@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import combinations
 from typing import Any
 
-from tallyloop.core.json_schema import Schema, alternatives, has_type, types_in
+from tallyloop.core.json_schema import Schema, alternatives, constants_in, has_type, types_in
 
 _CONTAINERS = ("object", "array")
 # An untagged value is compared with the members down to this depth, which bounds the work.
@@ -86,7 +86,7 @@ class Members:
     def _fits_form(self, value: Any, form: Schema, levels: int) -> bool:
         if "type" in form and not has_type(value, types_in(form)):
             return False
-        if constants := _constants(form):
+        if constants := constants_in(form):
             return value in constants
         if isinstance(value, list):
             items = self._inside(form.get("items"))
@@ -131,7 +131,7 @@ class Members:
 
     def _enums_with_common_values(self) -> set[int]:
         values = {
-            place: [value for form in forms if "title" in form for value in _constants(form)]
+            place: [value for form in forms if "title" in form for value in constants_in(form)]
             for place, forms in enumerate(self._forms)
         }
         return {
@@ -146,8 +146,8 @@ class Members:
         fields = [form.get("properties", {}) for place in self.names for form in self._forms[place]]
         for key in fields[0]:
             forms = [form for each in fields for form in self._inside(each.get(key))]
-            uses = Counter(repr(value) for form in forms for value in _constants(form))
-            if all(map(_constants, forms)) and set(uses.values()) == {1}:
+            uses = Counter(repr(value) for form in forms for value in constants_in(form))
+            if all(map(constants_in, forms)) and set(uses.values()) == {1}:
                 return True
         return False
 
@@ -166,11 +166,7 @@ class Members:
 
 
 def _allows(form: Schema, kind: str) -> bool:
-    return kind in types_in(form) or not ("type" in form or _constants(form))
-
-
-def _constants(form: Schema) -> list[Any]:
-    return [form["const"]] if "const" in form else list(form.get("enum", ()))
+    return kind in types_in(form) or not ("type" in form or constants_in(form))
 
 
 def _has_keys(form: Schema, keys: set[str]) -> bool:

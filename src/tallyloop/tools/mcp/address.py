@@ -5,15 +5,14 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 from urllib.parse import parse_qsl, urlsplit
 
 from tallyloop.core.errors import ConfigError, TallyloopError
+from tallyloop.core.names import HEADER_NAME
 from tallyloop.tools.secrets import masker
 
 Transport: TypeAlias = Literal["stdio", "http", "sse"]
-
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class MCPServerError(TallyloopError):
@@ -89,7 +88,7 @@ def address_of(
             raise ConfigError(f"The value of {key!r} must be text, not {type(value).__name__}.")
     headers = {key: value.strip() for key, value in headers.items()}
     for key, value in headers.items():
-        if not _HEADER_NAME.fullmatch(key):
+        if not HEADER_NAME.fullmatch(key):
             # The name is not quoted, since it may be a whole "Name: secret" line.
             raise ConfigError("A header's name must be one word, such as Authorization.")
         if not (value.isascii() and value.isprintable()):
@@ -110,15 +109,6 @@ def address_of(
     folder = None if cwd is None else os.path.abspath(os.path.expanduser(cwd))
     words = tuple(_with_home(os.fspath(arg)) for arg in args)
     return Address(name or default_name, transport, target, words, dict(env), folder, headers)
-
-
-def masked(value: Any, mask: Callable[[str], str]) -> Any:
-    """Hide secrets in every string of a JSON value, before encoding can change how they look."""
-    if isinstance(value, dict):
-        return {key: masked(item, mask) for key, item in value.items()}
-    if isinstance(value, list):
-        return [masked(item, mask) for item in value]
-    return mask(value) if isinstance(value, str) else value
 
 
 def _with_home(argument: str) -> str:

@@ -12,7 +12,7 @@ import mcp_types as types
 from tallyloop.core import codec, decide
 from tallyloop.core.messages import Document, File, Image, Text, ToolCall, ToolResult, ToolStatus
 from tallyloop.core.text import decode_text_file
-from tallyloop.tools.mcp.address import masked
+from tallyloop.tools.secrets import masked
 
 
 def to_result(
@@ -78,11 +78,7 @@ def _base64_of(block: types.ContentBlock) -> str:
 
 def _without_media(value: Any, media: set[str]) -> Any:
     """Replace each copy of an image or a file that the result also has as content."""
-    if isinstance(value, dict):
-        return {key: _without_media(item, media) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_media(item, media) for item in value]
-    return "(see above)" if value in media else value
+    return masked(value, lambda text: "(see above)" if text in media else text)
 
 
 def _part(block: types.ContentBlock, mask: Callable[[str], str]) -> str | File:

@@ -25,10 +25,12 @@ from tallyloop.core.protocols import ToolContext
 from tallyloop.core.schema_repair import repaired
 from tallyloop.core.text import excerpt
 from tallyloop.tools.discovered import DiscoveredTools
-from tallyloop.tools.mcp.address import MCPServerError, Transport, address_of, masked
+from tallyloop.tools.mcp.address import MCPServerError, Transport, address_of
 from tallyloop.tools.mcp.config import read_entries
 from tallyloop.tools.mcp.shortening import MAX_DESCRIPTION_CHARS, shortened
 from tallyloop.tools.mcp.thread import ConnectionThread
+from tallyloop.tools.results import invalid_arguments
+from tallyloop.tools.secrets import masked
 
 if TYPE_CHECKING:
     from mcp_types import Tool
@@ -208,7 +210,7 @@ class MCPServer(DiscoveredTools):
         from tallyloop.tools.schema_check import problems_with
 
         if problems := problems_with(call.arguments or {}, schema, self._address.mask):
-            return decide.failed(call, f"invalid arguments, so the tool did not run: {problems}")
+            return invalid_arguments(call, problems)
         return None
 
     async def needs_approval(self, call: ToolCall) -> bool:

@@ -4,7 +4,7 @@ from itertools import islice
 from typing import Any
 
 from tallyloop.core import codec
-from tallyloop.core.json_schema import UNIONS, Schema, referent
+from tallyloop.core.json_schema import UNIONS, Schema, any_object, referent
 
 # These are about 16,000 and 4,000 tokens.
 MAX_SCHEMA_BYTES = 64 << 10
@@ -31,7 +31,7 @@ def shortened(schema: Schema) -> Schema:
             continue
         if len(codec.dumps(outline)) <= MAX_SCHEMA_BYTES:
             return outline
-    return {"type": "object", "properties": {}, "additionalProperties": True}
+    return any_object()
 
 
 class _TooLarge(Exception):

@@ -12,8 +12,9 @@ from tallyloop.core.errors import ConfigError
 from tallyloop.core.limits import require_seconds
 from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec, ToolStatus
 from tallyloop.core.protocols import ToolContext, ToolExecutor
+from tallyloop.tools.options import tool
 from tallyloop.tools.secrets import contains_secret
-from tallyloop.tools.toolbox import Toolbox, tool
+from tallyloop.tools.toolbox import Toolbox
 from tallyloop.tools.workspace import globs, search
 from tallyloop.tools.workspace.files import Files
 from tallyloop.tools.workspace.processes import run_script
