@@ -280,7 +280,7 @@ def wait_for(state: AgentState, call: ToolCall, wait: Wait) -> r.ToolWaiting:
     return r.ToolWaiting(state.effect.number, call.id, (Pending(call, wait),))
 
 
-def answer(state: AgentState, decision: Decision) -> list[r.Record]:
+def after_decision(state: AgentState, decision: Decision) -> list[r.Record]:
     """Return the records for a decision. A result for one of the run's own calls settles it."""
     if decision.result is None or decision.call not in state.batch:
         return [r.Decided(decision)]

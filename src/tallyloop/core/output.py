@@ -80,6 +80,11 @@ class TypedParser(Protocol):
         """Return the answer that stands for a tool's result, or raise `ValueError`."""
 
 
+def format_of(parser: OutputParser | None) -> OutputFormat | None:
+    """Return the form of a parser's answers. Without a parser, an answer is text and has none."""
+    return parser.format if parser else None
+
+
 def parser_for(output: OutputFormat | None, parser: OutputParser | None) -> OutputParser | None:
     """Return the parser to use for a run's stored format, or `None` if `parser` is another type's.
 

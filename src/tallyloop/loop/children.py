@@ -9,7 +9,7 @@ from tallyloop.config.agent_config import AgentConfig, configured
 from tallyloop.config.checks import Model
 from tallyloop.config.preflight import PreflightError
 from tallyloop.core.cancel import CancelToken
-from tallyloop.core.contexts import ToolContext
+from tallyloop.core.contexts import RunContext, ToolContext
 from tallyloop.core.errors import (
     AgentInteractionError,
     Blocked,
@@ -26,7 +26,7 @@ from tallyloop.loop.cleanup import is_being_cancelled
 from tallyloop.loop.host import ChildAgent
 from tallyloop.loop.ids import new_id
 from tallyloop.loop.run_context import join_call
-from tallyloop.loop.runtime import ParentCall
+from tallyloop.loop.runtime import ParentCall, Runtime
 
 MAX_DEPTH = 16
 # A child's tools get less time than its parent gives the child, so that it has saved by then.
@@ -87,7 +87,7 @@ async def run_subagent(
             return outcome.text
     """
     config = configured(config, {})
-    call = _free_call(context)
+    call = _call_for_subagent(context)
     call.has_subagent = True
     try:
         outcome = await _run_interruptibly(call, config, task, context)
@@ -111,7 +111,7 @@ async def run_subagent(
     raise _leave_unfinished(call, pending)
 
 
-def _free_call(context: ToolContext) -> ParentCall:
+def _call_for_subagent(context: ToolContext) -> ParentCall:
     """Return the tool call of `context`, if it may run a sub-agent."""
     call = join_call(context.run)
     if call is None:
@@ -191,9 +191,25 @@ async def _resume(call: ParentCall, child: ChildAgent, cancel: CancelToken) -> R
 def _leave_unfinished(
     call: ParentCall, pending: tuple[Pending, ...] = (), error: Exception | None = None
 ) -> ToolUnfinished:
-    """Note this on the call too, so that a tool that catches every exception loses no approval."""
+    """Return the exception that leaves a call unfinished.
+
+    It is kept on the call too, so that a tool that catches every exception loses no approval.
+    """
     unfinished = call.unfinished = ToolUnfinished(call.id, pending, error)
     return unfinished
+
+
+def run_inside(runtime: Runtime, run: RunContext) -> None:
+    """Tie an agent to the tool call that was given `run`, unless the loop made no such call."""
+    call = join_call(run)
+    if call is None:
+        return
+    if call.is_subagent(runtime.journal.context.session_id):
+        runtime.followers = call.runtime.followers
+    else:
+        call.spending.only_subagent = False
+    runtime.parent = call
+    runtime.configure(child_config(runtime.given, call.runtime.config))
 
 
 def child_config(config: AgentConfig, parent: AgentConfig) -> AgentConfig:

@@ -1,12 +1,15 @@
 """Checks an approver's edit or a supplied result, before it becomes a decision."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
+from tallyloop.core import decide
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.errors import Blocked, InputError, Retry, StateError
 from tallyloop.core.messages import ToolStatus
+from tallyloop.core.records import Record
 from tallyloop.core.waiting import Decision, Pending
 from tallyloop.loop import hooks
 from tallyloop.loop.checks import check_size
@@ -30,7 +33,19 @@ async def check_edit(runtime: Runtime, call_id: str, arguments: dict[str, Any]) 
         )
 
 
-async def checked(runtime: Runtime, decision: Decision, trail: hooks.HookTrail) -> Decision:
+async def records_of_decisions(runtime: Runtime, decisions: Sequence[Decision]) -> list[Record]:
+    """Return the records for these decisions, once hooks have seen any results that they supply."""
+    checked = []
+    for decision in decisions:
+        trail = hooks.HookTrail()
+        checked.append((await _checked(runtime, decision, trail), trail))
+    records: list[Record] = []
+    for decision, trail in checked:
+        records += map(trail.noted_on, decide.after_decision(runtime.journal.state, decision))
+    return records
+
+
+async def _checked(runtime: Runtime, decision: Decision, trail: hooks.HookTrail) -> Decision:
     """Return a decision with any result that it supplies as the agent's hooks leave that.
 
     Raises:

@@ -108,14 +108,14 @@ class Runtime:
 
     def output_after_handoff(self, agent: str) -> output.OutputFormat | None:
         """Return the new agent's type of answer, unless the caller gave this run its own."""
-        current, default = self.journal.state.run.output, self.components.parser
-        if current != (default.format if default else None):
+        current = self.journal.state.run.output
+        if current != output.format_of(self.components.parser):
             return current
         try:
             parser = self.components_of(agent).parser
         except PreflightError:
             return current  # The next step says what is lacking, once this result is saved.
-        return parser.format if parser else None
+        return output.format_of(parser)
 
     def name_of_agent(self) -> str | None:
         """Return the name of the agent that has the conversation, if it has one."""
