@@ -331,7 +331,8 @@ def _entry(name, value, module):
     parts = [heading, _code(_class_signature(name, value)), description]
     if issubclass(value, Exception):
         parts.append(f"It is a kind of `{value.__base__.__name__}`.")
-    for member_name, member in members(value).items():
+    own_first = sorted(members(value).items(), key=lambda item: item[0] not in vars(value))
+    for member_name, member in own_first:
         parts += _member(value, name, member_name, member)
     return parts
 

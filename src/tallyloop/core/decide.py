@@ -28,7 +28,7 @@ from tallyloop.core.messages import (
 )
 from tallyloop.core.provider_pauses import AFTER_PAUSE, was_paused
 from tallyloop.core.rounds import Round
-from tallyloop.core.state import AgentState, Slot
+from tallyloop.core.state import AgentState, Slot, answer_so_far
 from tallyloop.core.text import excerpt
 from tallyloop.core.usage import CallStatus, Closing, Usage, UsageSource
 from tallyloop.core.view import is_input
@@ -161,8 +161,7 @@ def after_answer(
         repairs left.
     """
     run = state.run
-    text = reply.message.text
-    answer = run.text + text if run.continuing else text
+    answer = answer_so_far(run, reply.message.text)
     assert run.output
     repair = schema_was_sent or run.answering
     problem = _problem_with(answer, parse)

@@ -280,3 +280,10 @@ def describe_error(error: BaseException) -> str:
     except Exception:  # a tool's exception may have a broken __str__
         detail = ""
     return f"{type(error).__name__}: {detail}" if detail else type(error).__name__
+
+
+def saving_failed(cause: Exception) -> CheckpointError:
+    """Return the error with which a run stops when a write to its store has raised `cause`."""
+    error = CheckpointError(f"Saving failed. {describe_error(cause)}")
+    error.__cause__ = cause
+    return error

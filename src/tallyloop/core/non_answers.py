@@ -12,8 +12,9 @@ from typing import NamedTuple
 from tallyloop.core.errors import ModelError
 from tallyloop.core.leaked_calls import ends_in_quoted_call, has_leaked_call
 from tallyloop.core.messages import AssistantMessage, Stop, Thinking, ToolResult, UserMessage
+from tallyloop.core.provider_pauses import has_resume_data
 from tallyloop.core.records import Replied
-from tallyloop.core.state import AgentState
+from tallyloop.core.state import AgentState, answer_so_far
 
 # This key of a reply's `opaque` says that a server sent it with no text and no tool calls. A script
 # or a user's own driver does not set it, and may mean its reply to be empty.
@@ -59,7 +60,7 @@ def review(state: AgentState, replied: Replied, parse: Callable[[str], object]) 
         return _after_cut(state, replied)
     if message.stop is not Stop.END_TURN:
         return Verdict(replied)
-    text = run.text + message.text if run.continuing else message.text
+    text = answer_so_far(run, message.text)
     if has_leaked_call(text, tools) and not (run.output and _is_valid(text, parse)):
         return _after_leak(state, replied)
     if ends_in_quoted_call(text, tools):
@@ -99,7 +100,7 @@ def _after_empty(state: AgentState, replied: Replied) -> Verdict:
 def _after_cut(state: AgentState, replied: Replied) -> Verdict:
     """Each call reasons afresh, so plain continuations would all end like this one."""
     message = replied.message
-    if message.text.strip() or "resume" in (message.opaque or ()):
+    if message.text.strip() or has_resume_data(message):
         return Verdict(replied)
     has_reasoned = any(isinstance(part, Thinking) for part in message.parts)
     if not (has_reasoned or _is_marked_empty(message)):

@@ -10,6 +10,11 @@ AFTER_PAUSE = UserMessage(
 )
 
 
+def has_resume_data(reply: AssistantMessage) -> bool:
+    """Say whether the provider can take this reply up again, after a pause or the output cap."""
+    return reply.opaque is not None and "resume" in reply.opaque
+
+
 def was_paused(reply: AssistantMessage) -> bool:
-    """Say whether the provider paused this reply. One that was cut off may have a token here."""
+    """Say whether the provider paused this reply, as opposed to cutting it off at the cap."""
     return reply.opaque is not None and reply.opaque.get("resume") is True

@@ -122,7 +122,7 @@ class Run(Value, frozen=True):
     Attributes:
         id: The id that its ledger rows carry.
         limits: The bounds that it runs under.
-        rounds: How many replies it has had.
+        rounds: How many batches of tool calls it has finished.
         truncations: How many replies in a row have hit the output cap.
         failed_summaries: How many summaries in a row have failed.
         totals: What its calls, and those of its finished sub-agents, have used.
@@ -188,6 +188,11 @@ class Run(Value, frozen=True):
         if self.limits is None or self.limits.max_tool_calls is None:
             return False
         return self.tool_calls + more > self.limits.max_tool_calls
+
+
+def answer_so_far(run: Run, reply_text: str) -> str:
+    """Return the text of a run's answer with its next reply, which extends or replaces it."""
+    return run.text + reply_text if run.continuing else reply_text
 
 
 class Effect(Value, frozen=True):

@@ -17,7 +17,7 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from tallyloop.config import preflight
-from tallyloop.core.errors import CheckpointError, StoreError
+from tallyloop.core.errors import CheckpointError, StoreError, saving_failed
 from tallyloop.core.events import RequestDelayed
 from tallyloop.core.hosted import most_searches
 from tallyloop.core.protocols import GenerativeModel, spec_of
@@ -276,7 +276,7 @@ class Admission:
         try:
             shortfall = await self._runtime.host.reserve(call, cost, reduced)
         except StoreError as error:
-            raise CheckpointError(f"Saving failed. {error}") from error
+            raise saving_failed(error) from error
         if shortfall is None:
             return None
         self._host_may_have_reserved = False

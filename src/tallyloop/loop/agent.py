@@ -39,7 +39,7 @@ from tallyloop.core.waiting import Decision
 from tallyloop.loop.agent_history import AgentHistory
 from tallyloop.loop.agent_settings import AgentSettings
 from tallyloop.loop.attached import AttachedHost, Reserve
-from tallyloop.loop.call import price_open_call
+from tallyloop.loop.call_cost import price_open_call
 from tallyloop.loop.checks import (
     check_size,
     checked_arguments,

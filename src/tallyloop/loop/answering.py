@@ -1,4 +1,4 @@
-"""Gives `on_answer` its say on a run's answer, whether a reply or a final tool has brought it."""
+"""Passes a run's answer through `on_answer`, whether a reply or a final tool has brought it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +13,7 @@ from tallyloop.core.events import DraftDiscarded, TextDelta
 from tallyloop.core.hooks import Method
 from tallyloop.core.messages import AssistantMessage, Stop, Text, ToolCall, ToolResult, UserMessage
 from tallyloop.core.output import ANSWER_TOOL
+from tallyloop.core.state import answer_so_far
 from tallyloop.loop import hooks
 from tallyloop.loop.run_context import LiveRunContext
 from tallyloop.loop.runtime import LOG, Runtime
@@ -33,7 +34,7 @@ async def record_last_reply(
         AgentInteractionError: The run is to end with this error.
     """
     journal, run, message = runtime.journal, runtime.journal.state.run, replied.message
-    text = run.text + message.text if run.continuing else message.text
+    text = answer_so_far(run, message.text)
     if not _is_an_answer(runtime, text, replied.ends):
         journal.record(replied, *results)
         return
@@ -146,7 +147,10 @@ def _plain_text(answer: object) -> str:
 
 
 def _send_back(runtime: Runtime, retry: Retry) -> None:
-    """Have the model answer again. If it may not, the request is still there for a resumed run."""
+    """Ask the model to answer again, and raise `OutputError` if it is out of retries.
+
+    The request is recorded even then, so that a resumed run finds it.
+    """
     journal, retries = runtime.journal, runtime.journal.state.run.rejections
     request = f"That answer was not accepted. {retry}\n\nGive your answer again."
     journal.record(r.AnswerRejected(UserMessage(request, automatic=True)))

@@ -3,18 +3,14 @@
 Every request takes this path, whether it is for a reply or for a summary.
 """
 
-import asyncio
 import time
-from collections.abc import Sequence
 from datetime import UTC, datetime
-from decimal import Decimal
 from typing import Any
 
 from msgspec.structs import replace
 
 from tallyloop.core import records as r
 from tallyloop.core.cancel import CancelToken
-from tallyloop.core.defaults import unwrapped
 from tallyloop.core.draft import Draft
 from tallyloop.core.errors import Cancelled, ModelError, Suspended, describe_error
 from tallyloop.core.events import DraftDiscarded, GenerationStarted, TextDelta, ThinkingDelta
@@ -23,20 +19,19 @@ from tallyloop.core.protocols import GenerativeModel, spec_of
 from tallyloop.core.request import Request
 from tallyloop.core.text import excerpt
 from tallyloop.core.usage import (
-    EXACT,
     GENERATION,
     CallRow,
     CallStatus,
     Closing,
-    Served,
     Usage,
     UsageSource,
     to_cost,
 )
 from tallyloop.loop.admission import Admission
+from tallyloop.loop.call_cost import closing_cost, cost_of
 from tallyloop.loop.deltas import Deltas
 from tallyloop.loop.ids import new_id, now_ms
-from tallyloop.loop.runtime import LOG, Runtime
+from tallyloop.loop.runtime import Runtime
 from tallyloop.loop.waits import Permit, share_back_off
 
 
@@ -197,7 +192,7 @@ class Call:
                 error_kind, turned_away = error.kind.value, error.turned_away
         if turned_away or not self.sent or draft.never_sent:
             usage, source = Usage(), UsageSource.NONE
-        usd, billed = self._closing_cost(usage, source, draft)
+        usd, billed = closing_cost(self._runtime, self._model, usage, source, draft)
         return Closing(
             status,
             source,
@@ -218,71 +213,9 @@ class Call:
     def _elapsed_ms(self) -> int:
         return round((time.monotonic() - self._sent_at) * 1000)
 
-    def _closing_cost(
-        self, usage: Usage, source: UsageSource, draft: Draft
-    ) -> tuple[Decimal | None, bool]:
-        """Return what the call cost in US dollars, and whether that is what its reply stated."""
-        stated = draft.billed_usd
-        if stated is None:
-            return self._computed_cost(usage, draft), False
-        if draft.stop is None and source is UsageSource.ESTIMATE:
-            # The call was broken off, so what it stated is only its cost up to some point.
-            computed = self._computed_cost(usage, draft)
-            if computed is not None and computed > stated:
-                return computed, False
-        return stated, True
-
-    def _computed_cost(self, usage: Usage, draft: Draft) -> Decimal | None:
-        """Return the cost of the call's tokens and searches, or `None` if it is unknown."""
-        served = Served(draft.served_model, draft.service_tier, draft.speed)
-        cost = _cost_of_usage(self._model, usage, draft, served)
-        if cost is None or not draft.searches:
-            return cost
-        fee = self._model.search_fee(max(draft.searches - draft.searches_in_raw_usage, 0), served)
-        if fee is not None:
-            return EXACT.add(cost, fee)
-        if not any(bound.limits.bounds_cost for bound in self._runtime.bounds()):
-            return None
-        # A row with no cost would count for nothing, and so the limit would never be reached.
-        LOG.warning(
-            "The cost of a call to %s leaves out its web searches, whose fee is unknown. Give it "
-            "with open_model(..., price=Price(..., searches=...)).",
-            spec_of(self._model),
-        )
-        return cost
-
-
-def _cost_of_usage(
-    model: GenerativeModel, usage: Usage, draft: Draft, served: Served
-) -> Decimal | None:
-    # A wrapper may have a `cost` of its own, and pass all else on to the model that it wraps.
-    model_class = type(unwrapped(model))
-    if hasattr(model_class, "cost") and not hasattr(model_class, "cost_as_served"):
-        return model.cost(usage, draft.raw_usage)
-    return model.cost_as_served(usage, draft.raw_usage, served)
-
 
 def is_cancellation(error: BaseException | None) -> bool:
     """Say whether a call was broken off on purpose, by its token, its task or the process."""
     if error is None:
         return False
     return isinstance(error, Cancelled) or not isinstance(error, Exception)
-
-
-def cost_of(model: GenerativeModel, usage: Usage) -> int | None:
-    """Return the cost of `usage` in the ledger's units, or `None` if the price is unknown."""
-    usd = model.cost(usage, None)
-    return None if usd is None else to_cost(usd)
-
-
-async def price_open_call(row: CallRow | None, models: Sequence[GenerativeModel]) -> int | None:
-    """Return the cost of a row that a crash left open without one, if `models` has its model.
-
-    The first row of a process opens before the prices are loaded, and so has no cost.
-    """
-    if row is None or row.cost is not None:
-        return None
-    for model in models:
-        if (model.provider, model.name) == (row.provider, row.model):
-            return await asyncio.to_thread(cost_of, model, row.usage)
-    return None

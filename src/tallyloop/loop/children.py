@@ -17,6 +17,7 @@ from tallyloop.core.errors import (
     ConfigError,
     StoreError,
     Suspended,
+    saving_failed,
 )
 from tallyloop.core.events import TraceContext
 from tallyloop.core.messages import Stop, UserMessage
@@ -96,8 +97,7 @@ async def run_subagent(
     except Blocked as error:
         raise Blocked(str(error)) from error  # Its `end_run` was for the sub-agent's run alone.
     except StoreError as error:
-        failure = CheckpointError(f"Saving failed. {error}")
-        failure.__cause__ = error
+        failure = saving_failed(error)
         raise _leave_unfinished(call, error=failure) from failure
     if outcome.stop is not Stop.PAUSED:
         return outcome

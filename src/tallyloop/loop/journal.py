@@ -21,7 +21,7 @@ from tallyloop.core.errors import (
     Blocked,
     Cancelled,
     CheckpointError,
-    describe_error,
+    saving_failed,
 )
 from tallyloop.core.events import (
     CallRecorded,
@@ -123,7 +123,7 @@ class Journal:
             before = state
             state = fold((entry,), before)
             entries.append(entry)
-            if event := self._event_for(record, before):
+            if event := _event_for(record, before, self.context):
                 events.append((state.seq, event))
             if len(state.handoffs) > len(before.handoffs):
                 source = before.agent or self._owner.name_of_agent()
@@ -145,27 +145,6 @@ class Journal:
         """Put `limits`, if there are any, in place of those of the run under way."""
         if limits and limits != self.state.run.limits and not self.state.idle:
             self.record(r.RunLimited(limits))
-
-    def _event_for(self, record: r.Record, before: AgentState) -> Event | None:
-        """Return the event that reports `record`, if it has one."""
-        if type(record) is r.CallClosed and before.open_call:
-            return CallRecorded(self.context, before.open_call.closed(record.closing))
-        if type(record) is r.ToolSettled:
-            call = before.batch[record.result.call_id].call
-            return ToolFinished(self.context, call, record.result)
-        if type(record) is r.Cut:
-            return ContextShrunk(
-                self.context, record.index, record.tokens_before, record.tokens_after, record.reason
-            )
-        if type(record) is r.CompactionPoint:
-            return Compacted(
-                self.context, record.tokens_before, record.tokens_after, record.summarised
-            )
-        if type(record) is r.Skipped:
-            return FallbackSkipped(
-                self.context, record.model, record.reason, record.tokens, record.window
-            )
-        return None
 
     def emit_once_saved(self, event: Event) -> None:
         """Emit `event` when all that has been recorded so far is saved."""
@@ -190,7 +169,7 @@ class Journal:
                     await self._owner.save_entries(state, entries)
                 except Exception as error:
                     self.save_failed = True
-                    raise CheckpointError(f"Saving failed. {describe_error(error)}") from error
+                    raise saving_failed(error) from error
             self.save_failed = False
             del self._unsaved[: len(entries)]
             while self._outbox and self._outbox[0][0] <= state.seq:
@@ -223,6 +202,11 @@ class Journal:
                 self.emit_once_saved(Paused(self.context, outcome.pending))
             self.emit_once_saved(TurnFinished(self.context, outcome))
 
+    def halt(self, reason: str, cancel: CancelToken) -> None:
+        """Stop the run at one of its limits. It then has an outcome, and can be resumed."""
+        self.record(*decide.close_open_call(self.state), r.RunHalted(reason))
+        self.end_or_announce(cancel)
+
     def end(self, error: AgentInteractionError) -> None:
         """End the run without an outcome. The step that is under way then raises `error`."""
         if isinstance(error, Cancelled):
@@ -239,3 +223,21 @@ class Journal:
         self.record(*decide.close_open_call(self.state))
         with suppress(CheckpointError):
             await unless_slow_to_cancel(self.save())
+
+
+def _event_for(record: r.Record, before: AgentState, context: TraceContext) -> Event | None:
+    """Return the event that reports `record`, if it has one."""
+    if type(record) is r.CallClosed and before.open_call:
+        return CallRecorded(context, before.open_call.closed(record.closing))
+    if type(record) is r.ToolSettled:
+        call = before.batch[record.result.call_id].call
+        return ToolFinished(context, call, record.result)
+    if type(record) is r.Cut:
+        return ContextShrunk(
+            context, record.index, record.tokens_before, record.tokens_after, record.reason
+        )
+    if type(record) is r.CompactionPoint:
+        return Compacted(context, record.tokens_before, record.tokens_after, record.summarised)
+    if type(record) is r.Skipped:
+        return FallbackSkipped(context, record.model, record.reason, record.tokens, record.window)
+    return None

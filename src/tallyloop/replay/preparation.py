@@ -12,7 +12,7 @@ from tallyloop.core.state import AgentState
 from tallyloop.core.usage import GENERATION, CallStatus
 from tallyloop.core.window import Window
 from tallyloop.loop.gate import LoopGate
-from tallyloop.loop.generation import Generation
+from tallyloop.loop.preparing import RequestPreparer
 from tallyloop.replay import hook_check
 from tallyloop.replay.cursor import Cursor
 from tallyloop.replay.findings import Finding
@@ -104,7 +104,7 @@ def with_summaries(records: Sequence[r.Record]) -> list[r.CompactionPoint]:
     return [point for point in points if point.summarised or point.summary_failed]
 
 
-class RecordedGeneration(Generation):
+class RecordedPreparer(RequestPreparer):
     """Prepares a request, and is steered by the inputs that steered the recorded one.
 
     Args:
@@ -131,14 +131,9 @@ class RecordedGeneration(Generation):
             await super().prepare(gate, cancel)
             return
         self._journal.record(*(each for each in self._records if isinstance(each, _BEFORE_FITTING)))
-        await self._make_request_fit(gate, cancel)
+        await self.make_request_fit(gate, cancel)
 
-    async def look_back(self) -> None:
-        """Do only the part of `prepare` that may end the run."""
-        if not self._has_looked_back:
-            await self._look_back(CancelToken())
-
-    async def _take_steering(self, cancel: CancelToken) -> None:
+    async def take_steering(self, cancel: CancelToken) -> None:
         for record in self._records:
             if type(record) is r.InputAppended:
                 self.finding = self.finding or await hook_check.check_input(self._replay, record)

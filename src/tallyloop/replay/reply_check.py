@@ -4,13 +4,10 @@ from collections.abc import Sequence
 
 from tallyloop.core import records as r
 from tallyloop.core.cancel import CancelToken
-from tallyloop.core.errors import AgentInteractionError, ModelError
+from tallyloop.core.errors import AgentInteractionError
 from tallyloop.core.messages import AssistantMessage, Stop
-from tallyloop.core.request import Request
 from tallyloop.core.state import AgentState
-from tallyloop.loop.call import Call
-from tallyloop.loop.gate import LoopGate
-from tallyloop.loop.generation import Generation
+from tallyloop.loop.replies import record_reply
 from tallyloop.replay import hook_check
 from tallyloop.replay.cursor import Cursor
 from tallyloop.replay.findings import Finding
@@ -19,24 +16,6 @@ from tallyloop.replay.output_check import note_unknown_type
 from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.runtime import ReplayRuntime
 from tallyloop.replay.wording import message_text
-
-
-class _GenerationFromReply(Generation):
-    """Does the part of a generation that follows a reply, and tries no other model."""
-
-    async def take(self, reply: AssistantMessage, *, schema_was_sent: bool) -> None:
-        """Record what follows from a reply, as if the model had just given it."""
-        runtime, cancel = self._runtime, CancelToken()
-        gate = LoopGate(runtime, cancel, model_index=len(runtime.components.models) - 1)
-        output = self._journal.state.run.output if schema_was_sent else None
-        request = Request(id="", messages=(), output=output)
-        try:
-            await self._record_reply(reply, gate, request, Call(runtime, gate.model), cancel)
-        except AgentInteractionError as error:
-            self._journal.end(error)
-
-    def _give_up_on_model(self, gate: LoopGate, error: ModelError, cancel: CancelToken) -> None:
-        self._journal.end(error)
 
 
 async def check_reply(runtime: ReplayRuntime, cursor: Cursor) -> Finding | None:
@@ -69,7 +48,7 @@ async def check_reply(runtime: ReplayRuntime, cursor: Cursor) -> Finding | None:
 
     async def check() -> Finding | None:
         runtime.journal.restore(start)
-        await _GenerationFromReply(runtime).take(message, schema_was_sent=schema_was_sent)
+        await _take_reply(runtime, message, schema_was_sent=schema_was_sent)
         now = runtime.journal.written
         if then_failed and now[:-1] == recorded and type(now[-1]) is r.RunFailed:
             return None  # It was out of retries, and still is.
@@ -78,6 +57,21 @@ async def check_reply(runtime: ReplayRuntime, cursor: Cursor) -> Finding | None:
     if runtime.components.hooks.on_answer and may_be_answer:
         return await runtime.notes.confirmed("What on_answer decides", check)
     return await check()
+
+
+async def _take_reply(
+    runtime: ReplayRuntime, reply: AssistantMessage, *, schema_was_sent: bool
+) -> None:
+    """Record what follows from a reply as if the model had just given it, and try no other."""
+    model = runtime.components.models[-1]
+    try:
+        problem = await record_reply(
+            runtime, reply, model, CancelToken(), schema_was_sent=schema_was_sent
+        )
+        if problem:
+            runtime.journal.end(problem)
+    except AgentInteractionError as error:
+        runtime.journal.end(error)
 
 
 def _with_consequences(cursor: Cursor) -> list[r.Record]:

@@ -26,7 +26,7 @@ from tallyloop.replay.preparation import (
     NeedsSummary,
     Preparation,
     RecordedGate,
-    RecordedGeneration,
+    RecordedPreparer,
     with_summaries,
 )
 from tallyloop.replay.redaction_check import Redactions
@@ -102,7 +102,7 @@ class RequestCheck:
         async def check() -> Finding | None:
             journal.restore(start)
             try:
-                await RecordedGeneration(runtime, ()).look_back()
+                await RecordedPreparer(runtime, ()).check_last_round(CancelToken())
             except AgentInteractionError as error:
                 journal.end(error)
             now = ending_in(journal.written)
@@ -139,8 +139,8 @@ class RequestCheck:
             nonlocal unconfirmed
             runtime.journal.restore(start)
             gate = RecordedGate(runtime, window, records)
-            generation = RecordedGeneration(runtime, records, asks_functions=asks_functions)
-            found = await self._prepare_and_compare(runtime, generation, gate, recorded, opened)
+            preparer = RecordedPreparer(runtime, records, asks_functions=asks_functions)
+            found = await self._prepare_and_compare(runtime, preparer, gate, recorded, opened)
             if found is not None and found.seq is None:
                 found = found._replace(seq=first_departure(recorded, runtime.journal.written))
             unconfirmed = found
@@ -163,20 +163,20 @@ class RequestCheck:
     async def _prepare_and_compare(
         self,
         runtime: ReplayRuntime,
-        generation: RecordedGeneration,
+        preparer: RecordedPreparer,
         gate: RecordedGate,
         recorded: Preparation,
         opened: r.CallOpened,
     ) -> Finding | None:
         journal, failure = runtime.journal, None
         try:
-            await generation.prepare(gate, CancelToken())
+            await preparer.prepare(gate, CancelToken())
         except (Blocked, HookError) as error:
             journal.end(error)
         except Exception as error:
             failure = error
-        if generation.finding:
-            return generation.finding
+        if preparer.finding:
+            return preparer.finding
         if journal.state.idle:
             if runtime.knows_type or journal.state.run.halt:
                 return compare_endings(runtime, None, ending_in(journal.written))

@@ -24,6 +24,7 @@ from tallyloop.core.errors import (
     StateError,
     StoreError,
     UnknownSession,
+    saving_failed,
 )
 from tallyloop.core.events import TraceContext
 from tallyloop.core.limits import Limits
@@ -149,7 +150,7 @@ class SessionWriter(Host):
         try:
             return await self.lease.transact(work)
         except StoreError as error:  # Any other error would fail the run, which can be resumed.
-            raise CheckpointError(f"Saving failed. {error}") from error
+            raise saving_failed(error) from error
 
     # Holding the session
 
