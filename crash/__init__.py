@@ -1,1 +1,1 @@
-"""The crash campaign. docs/evidence.md describes it."""
+"""The crash campaign. docs/concepts/evidence.md describes it."""

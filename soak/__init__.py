@@ -1,1 +1,1 @@
-"""The soak test: a web application under gunicorn, with faults. See docs/evidence.md."""
+"""The soak test: a web application under gunicorn, with faults. See docs/concepts/evidence.md."""

@@ -17,7 +17,7 @@ from textwrap import dedent
 from surface import MODULES, choices, exports, members, parameters
 
 ROOT = Path(__file__).resolve().parent.parent
-INDEX = ROOT / "docs/api.md"
+INDEX = ROOT / "docs/reference/api.md"
 FOLDER = INDEX.with_suffix("")
 
 _NOTICE = "<!-- `make surface` writes this page from the docstrings. Edit those instead. -->"

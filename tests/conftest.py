@@ -278,6 +278,6 @@ def temporal():
     from temporal_server import Server, program
 
     if program() is None:
-        missing("Temporal is not installed; see docs/workers.md")
+        missing("Temporal is not installed; see docs/guides/workers.md")
     with Server() as server:
         yield server

@@ -1,7 +1,7 @@
 """What providers document, or say in their errors, about schemas. It shares no code with src/.
 
-`tool_faults` and `output_faults` list the rules that a schema breaks. docs/schemas.md has the
-sources.
+`tool_faults` and `output_faults` list the rules that a schema breaks. docs/reference/schemas.md has
+the sources.
 """
 
 import re

@@ -29,7 +29,9 @@ class Server:
 
     def __enter__(self):
         if program() is None:
-            raise RuntimeError("Temporal is not installed. docs/workers.md says how to get it.")
+            raise RuntimeError(
+                "Temporal is not installed. docs/guides/workers.md says how to get it."
+            )
         self.address = free_address()
         self._folder = tempfile.TemporaryDirectory(prefix="tallyloop-temporal-")
         self._env = {

@@ -1,4 +1,4 @@
-"""A FastAPI service with a new `Session` for each request. See docs/deploying.md.
+"""A FastAPI service with a new `Session` for each request. See docs/guides/deploying.md.
 
 A run here ends with its request. For one that outlives it, see ../chat_service.py.
 

@@ -1,4 +1,6 @@
-"""A Celery task that takes one turn, and may safely be delivered again. See docs/deploying.md.
+"""A Celery task that takes one turn, and may safely be delivered again.
+
+See docs/guides/deploying.md.
 
 export CELERY_BROKER_URL=...      # needs OPENAI_API_KEY too
 celery --app tasks worker         # in this folder

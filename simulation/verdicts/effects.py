@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 Problems = Iterator[tuple[str, str]]
 
-# docs/sessions.md gives this bound on the runs of an idempotent call that keeps being interrupted.
+# docs/guides/sessions.md gives this bound on the runs of an idempotent call that keeps being
+# interrupted.
 _MOST_RUNS = 4
 # A fault excuses a lost result if it strikes the tool's process within this time of its return.
 _SAVING_SECONDS = 1.0

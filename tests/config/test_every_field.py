@@ -31,7 +31,7 @@ from tallyloop.runner import Driver, Inbox, Route
 from tallyloop.testing import ScriptedModel, call
 
 every_field = pytest.mark.parametrize("name", [each.name for each in fields(AgentConfig)])
-MANUAL = (ROOT / "docs" / "configuration.md").read_text("utf-8")
+MANUAL = (ROOT / "docs" / "reference" / "configuration.md").read_text("utf-8")
 
 
 def model():
@@ -163,7 +163,7 @@ def test_an_agent_file_gives_it(tmp_path, monkeypatch, name):
 @every_field
 async def test_a_subagent_inherits_it_or_the_manual_says_why_not(db, seen, name):
     row = re.search(rf"^\| `{name}` \|.*\| (.+) \|$", MANUAL, re.MULTILINE)
-    assert row, f"docs/configuration.md has no row for {name}"
+    assert row, f"docs/reference/configuration.md has no row for {name}"
     assert f"        {name}: " in AgentConfig.__doc__.replace("\n    ", "\n        ")
     parent = config_with(name)
     helper = subagent(name="helper", description="Helps.")

@@ -9,7 +9,7 @@ from tallyloop.testing import ScriptedModel
 
 
 def test_the_manual_names_every_helper():
-    manual = (ROOT / "docs" / "front-ends.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "guides" / "front-ends.md").read_text("utf-8")
     assert [name for name in frontend.__all__ if f"`{name}`" not in manual] == []
 
 

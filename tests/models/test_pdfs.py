@@ -94,7 +94,7 @@ def words_in(value, key=""):
 
 
 def test_the_estimate_is_near_the_recorded_counts(rows, serve):
-    """With -s this prints the table in docs/documents.md."""
+    """With -s this prints the table in docs/guides/documents.md."""
     provider, ratios = serve([]), []
     for row in rows:
         support = model_of(row, provider).pdf_support

@@ -513,7 +513,7 @@ def test_a_bad_provider_is_refused(fields, words, providers_restored):
 
 
 def test_the_manual_lists_every_field_of_a_profile():
-    manual = (Path(__file__).parents[2] / "docs/profiles.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/profiles.md").read_text()
     assert [name for name in ModelProfile.__struct_fields__ if f"`{name}`" not in manual] == []
 
 

@@ -98,7 +98,7 @@ def test_every_scenario_with_hooks_is_killed_and_breaks_no_other_rule(with_hooks
 @pytest.mark.full
 def test_a_secret_that_hooks_remove_is_in_no_file_of_postgres(tmp_path):
     if not programs():
-        missing("PostgreSQL is not installed; see docs/postgres.md")
+        missing("PostgreSQL is not installed; see docs/guides/postgres.md")
     name = "hooks/chat/kill:after:3"
     case = campaign(tmp_path, "--store=postgres", "--case", name)["Faults"][name]
     assert (case["Kills"], case["Failed"]) == (1, 0)
@@ -108,7 +108,7 @@ def test_a_secret_that_hooks_remove_is_in_no_file_of_postgres(tmp_path):
 @pytest.mark.parametrize("store", ["sqlite", "postgres"])
 def test_u2_a_killed_migration_leaves_one_whole_format(store, tmp_path):
     if store == "postgres" and not programs():
-        missing("PostgreSQL is not installed; see docs/postgres.md")
+        missing("PostgreSQL is not installed; see docs/guides/postgres.md")
     names = [f"migration/{case}" for case in ("upgrade:25", "upgrade:101", "write:80", "race:1")]
     tables = campaign(tmp_path, f"--store={store}", "--case", *names)
     assert tables["Faults"]["All"]["Failed"] == 0
@@ -118,7 +118,7 @@ def test_u2_a_killed_migration_leaves_one_whole_format(store, tmp_path):
 @pytest.mark.full
 def test_the_short_cluster_campaign_finds_nothing(tmp_path):
     if not (programs() and program()):
-        missing("PostgreSQL or Temporal is not installed; see docs/workers.md")
+        missing("PostgreSQL or Temporal is not installed; see docs/guides/workers.md")
     tables = campaign(tmp_path, "--sessions=56", module="crash.cluster")
     assert {row["Count"] for row in tables["Verdict"].values()} == {0}
     counts = {name: row["Count"] for name, row in tables["3 workers"].items()}

@@ -1,4 +1,5 @@
-"""The examples of docs/deploying.md, as they are, under real gunicorn and Celery on loopback.
+"""The examples of docs/guides/deploying.md, as they are, under real gunicorn and Celery on
+loopback.
 
 The servers import a module of ours first, which gives the example a tool that a test can hold up.
 """

@@ -19,9 +19,9 @@ pytestmark = [
 @pytest.mark.parametrize("deployment", ["sqlite", "postgres", "temporal"])
 def test_the_short_served_campaign_finds_nothing(tmp_path, deployment):
     if deployment != "sqlite" and not programs():
-        missing("PostgreSQL is not installed; see docs/postgres.md")
+        missing("PostgreSQL is not installed; see docs/guides/postgres.md")
     if deployment == "temporal" and not program():
-        missing("Temporal is not installed; see docs/workers.md")
+        missing("Temporal is not installed; see docs/guides/workers.md")
     conversations = 16 if deployment == "sqlite" else 8
     options = [f"--deployment={deployment}", f"--conversations={conversations}"]
     tables = campaign(tmp_path, *options, module="crash.served")

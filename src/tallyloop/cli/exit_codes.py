@@ -1,4 +1,7 @@
-"""The command's exit codes, which scripts rely on. docs/cli.md lists what leads to each."""
+"""The command's exit codes, which scripts rely on.
+
+docs/reference/cli.md lists what leads to each.
+"""
 
 EXIT_DONE = 0
 EXIT_FAILED = 1

@@ -1,9 +1,9 @@
 """`AgentConfig`: the one owner of every setting of an agent.
 
 To add a setting, add a field here with a function in `checks` that vets its value, give its type in
-`keywords`, describe it in the docstring and in docs/configuration.md, and read it where it takes
-effect. Sessions, forks, sub-agents, agent files, the command and workers pass the whole value
-along, so none of them needs to change.
+`keywords`, describe it in the docstring and in docs/reference/configuration.md, and read it where
+it takes effect. Sessions, forks, sub-agents, agent files, the command and workers pass the whole
+value along, so none of them needs to change.
 """
 
 import copy

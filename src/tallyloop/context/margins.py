@@ -1,7 +1,7 @@
 """Safety margins on token estimates, because the provider's tokenizer is not ours.
 
-The figures come from the measured errors under "The estimate" in docs/context.md. No margin is
-needed when the user has supplied an exact tokenizer.
+The figures come from the measured errors under "The estimate" in docs/concepts/context.md. No
+margin is needed when the user has supplied an exact tokenizer.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Converts histories to and from the message lists of OpenAI's and Anthropic's APIs.
 
 A message that was read from a format is written back to it as it came. Whatever has to be repaired
-or left out is logged as a warning on the logger `tallyloop.convert`. See docs/history.md.
+or left out is logged as a warning on the logger `tallyloop.convert`. See docs/guides/history.md.
 """
 
 from tallyloop.convert.anthropic import from_anthropic, to_anthropic, to_anthropic_request

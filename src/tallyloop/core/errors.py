@@ -173,7 +173,7 @@ class Rejection(NamedTuple):
 
     Attributes:
         setting: What was rejected, such as "temperature" or "output_schema". The names are the
-            same for every provider, and docs/profiles.md lists them.
+            same for every provider, and docs/reference/profiles.md lists them.
         limit: The highest number that the provider would take, if it named one.
         allowed: The values that the provider would take, if it listed them.
         subject: For a tool's schema, the tool's name or its position in the request. For a

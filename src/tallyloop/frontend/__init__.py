@@ -1,7 +1,7 @@
 """Helpers for writing a front end, such as a command, a web page or an exporter.
 
 tallyloop's own front ends use these and the other public names, and nothing else.
-docs/front-ends.md shows a whole one.
+docs/guides/front-ends.md shows a whole one.
 """
 
 from tallyloop.config.agent_file import AgentFile, read_agent_file

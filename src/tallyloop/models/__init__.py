@@ -15,7 +15,7 @@ service that speaks one, such as Groq. One call to a model goes through these fi
 
 To add a provider that speaks one of these protocols, add a `Provider` to the table in
 `providers.py`. That is all the code that `open_model("yours:NAME")` needs. List it in
-docs/models.md too. To describe a new family of models, add rows to `profiles/families.py`.
+docs/guides/models.md too. To describe a new family of models, add rows to `profiles/families.py`.
 
 To add a wire protocol:
 

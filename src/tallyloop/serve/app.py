@@ -76,7 +76,7 @@ def create_app(
     limits: RequestLimits | None = None,
     show_tool_errors: bool = False,
 ) -> App:
-    """Return an ASGI application that serves an agent. docs/serve.md describes its routes.
+    """Return an ASGI application that serves an agent. docs/guides/serve.md describes its routes.
 
     With neither `authenticate` nor `token`, it answers only this machine.
 

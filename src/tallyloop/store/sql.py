@@ -30,7 +30,7 @@ class Rows(Protocol):
 
 
 class Database(Protocol):
-    """One snapshot of a store, as `Store.read` gives it. docs/store.md lists the tables.
+    """One snapshot of a store, as `Store.read` gives it. docs/concepts/store.md lists the tables.
 
     SQL is portable between SQLite and PostgreSQL if it keeps to these rules:
 

@@ -1,7 +1,7 @@
 """The commands. `tallyloop NAME` is the function `NAME` in the module of that name.
 
-To add one, write its module, list it in `COMMANDS`, and describe it in docs/cli.md. The function's
-docstring is its `--help`.
+To add one, write its module, list it in `COMMANDS`, and describe it in docs/reference/cli.md. The
+function's docstring is its `--help`.
 """
 
 from tallyloop.cli.commands import (

@@ -1,6 +1,6 @@
 """`SchemaRules`, which says what a provider takes in a JSON schema, and each provider's rules.
 
-docs/schemas.md names the source of each preset.
+docs/reference/schemas.md names the source of each preset.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The AG-UI protocol, which docs/ag-ui.md describes."""
+"""The AG-UI protocol, which docs/reference/ag-ui.md describes."""
 
 from starlette.routing import BaseRoute, Route
 

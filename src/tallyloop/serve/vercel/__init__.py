@@ -1,4 +1,7 @@
-"""The Vercel AI SDK's UI message stream, which `useChat` speaks. docs/vercel.md describes it."""
+"""The Vercel AI SDK's UI message stream, which `useChat` speaks.
+
+docs/reference/vercel.md describes it.
+"""
 
 from tallyloop.serve.vercel.routes import ROUTES
 

@@ -29,7 +29,7 @@ _DEFAULTS = {
 
 
 class Options(msgspec.Struct, frozen=True):
-    """The URL's parameters that are tallyloop's own. docs/postgres.md explains each."""
+    """The URL's parameters that are tallyloop's own. docs/guides/postgres.md explains each."""
 
     schema: Annotated[str, Meta(pattern=r"\A[a-z_][a-z0-9_]{0,62}\Z")] = "tallyloop"
     pool_size: Annotated[int, Meta(ge=1, le=100)] = 4
