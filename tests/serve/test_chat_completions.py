@@ -268,7 +268,7 @@ async def test_a_retry_runs_if_no_recent_attempt_has_arrived(shop, monkeypatch):
 
 
 async def test_identical_requests_each_run_and_are_found_again_past_the_limit(shop, monkeypatch):
-    monkeypatch.setattr(placement, "MAX_TWINS", 2)
+    monkeypatch.setattr(placement, "MAX_DUPLICATES", 2)
     shop = await shop()
     keyed = await shop.ask("!order", headers={"Idempotency-Key": "early"})
     at_once = await asyncio.gather(*(shop.ask("!order") for _ in range(6)))
@@ -345,7 +345,7 @@ async def test_conversations_that_begin_alike_are_not_mixed_up(shop):
 
 
 async def test_a_twin_past_the_limit_does_not_take_anothers_session(shop, monkeypatch):
-    monkeypatch.setattr(placement, "MAX_TWINS", 1)
+    monkeypatch.setattr(placement, "MAX_DUPLICATES", 1)
     shop = await shop()
     _, twin = await shop.ask("!order"), await shop.ask("!order")
     await shop.ask("!order", twin.text, "Which?")

@@ -12,8 +12,9 @@ from service_rig import SECRET, path_of, refusal, say, settled, shop_served, tex
 
 import tallyloop as tl
 from tallyloop.serve import Identity, RequestLimits
-from tallyloop.serve.bodies import File, user_message
-from tallyloop.serve.caller import Caller, Decision
+from tallyloop.serve.attachments import File, user_message
+from tallyloop.serve.caller import Caller
+from tallyloop.serve.decisions import Decision
 from tallyloop.serve.drafts import SentText
 
 PNG = b"\x89PNG\r\n\x1a\n" + b"\0" * 20

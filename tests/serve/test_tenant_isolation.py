@@ -201,6 +201,14 @@ async def test_an_alias_never_shows_and_cannot_be_probed(db):
         assert cats["spent"]["calls"] == 1
 
 
+async def test_a_search_finds_the_same_text_whether_or_not_its_session_has_an_alias(db):
+    async with shop_served(db, authenticate=by_header) as (_, served):
+        for user in ("ann", "bob"):
+            await say(served, "caf\u00e9", "at the cafe\u0301~", user=user)
+            found = await served.get("/sessions?q=caf%C3%A9~", user=user)
+            assert [each["id"] for each in found.json["sessions"]] == ["caf\u00e9"]
+
+
 async def test_a_caller_with_fewer_labels_can_use_every_session_that_it_lists(db):
     async def by_team(request):
         user = request.headers["x-user"]

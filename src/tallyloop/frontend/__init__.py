@@ -24,17 +24,19 @@ from tallyloop.core.usage import to_usd, usd_text, utc_text
 from tallyloop.core.view import is_input
 from tallyloop.frontend.configs import check_documents, combine_sinks, models_of
 from tallyloop.frontend.endpoints import Endpoint
-from tallyloop.frontend.exposure import check_exposure
+from tallyloop.frontend.exposure import MIN_TOKEN_CHARS, check_exposure
 from tallyloop.frontend.json_text import decode_json, encode_json
 from tallyloop.frontend.runs import WITHHELD_URL, blocked_reason
 from tallyloop.frontend.specs import absolute_spec, keys_optional, provider_of
 from tallyloop.loop.checks import checked_input
 from tallyloop.loop.documents import read_documents
 from tallyloop.loop.ids import new_id
+from tallyloop.store.search import searchable
 
 __all__ = [
     "MAX_DOCUMENT_BYTES",
     "MAX_TEXT_BYTES",
+    "MIN_TOKEN_CHARS",
     "WITHHELD_URL",
     "AgentFile",
     "Endpoint",
@@ -65,6 +67,7 @@ __all__ = [
     "require_name",
     "require_seconds",
     "role_of",
+    "searchable",
     "spec_of",
     "to_usd",
     "usd_text",

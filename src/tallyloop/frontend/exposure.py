@@ -3,7 +3,8 @@
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.hosts import is_loopback
 
-_MIN_TOKEN_CHARS = 16
+# A server's token must have at least this many characters.
+MIN_TOKEN_CHARS = 16
 
 
 def check_exposure(
@@ -21,7 +22,7 @@ def check_exposure(
         otherwise = f", or {alternative}" if alternative else ""
         raise ConfigError(
             f"Other machines could reach {host!r} and read every prompt, so it needs a token. "
-            f"Set {variable} to a secret of {_MIN_TOKEN_CHARS} characters or more{otherwise}."
+            f"Set {variable} to a secret of {MIN_TOKEN_CHARS} characters or more{otherwise}."
         )
-    if token is not None and len(token) < _MIN_TOKEN_CHARS:
-        raise ConfigError(f"The token is too short. Use {_MIN_TOKEN_CHARS} characters or more.")
+    if token is not None and len(token) < MIN_TOKEN_CHARS:
+        raise ConfigError(f"The token is too short. Use {MIN_TOKEN_CHARS} characters or more.")

@@ -15,7 +15,7 @@ _JSON_TYPE = re.compile(r"application/([\w.-]+\+)?json\s*(;.*)?", re.IGNORECASE)
 _RESPONSE_HEADERS = {b"cache-control": b"no-store", b"x-content-type-options": b"nosniff"}
 
 
-class Gate:
+class AccessMiddleware:
     """ASGI middleware that refuses foreign requests, bounds bodies, and answers any exception.
 
     Args:

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tallyloop import ConfigError
 from tallyloop.runner import Scheduler
 from tallyloop.serve import ag_ui, chat_completions, health, native, openapi, page, vercel
-from tallyloop.serve.access import Gate
+from tallyloop.serve.access import AccessMiddleware
 from tallyloop.serve.identity import Authenticate, Authenticator
 from tallyloop.serve.lifetime import Lifetime
 from tallyloop.serve.limits import RequestLimits
@@ -113,8 +113,8 @@ def create_app(
         allowed_hosts = _checked("allowed_hosts", allowed_hosts, _HOST, "chat.example.com")
     origins = _checked("allowed_origins", allowed_origins, _ORIGIN, "https://example.com:8443")
 
-    gate = Middleware(
-        Gate,
+    access = Middleware(
+        AccessMiddleware,
         has_credentials=authenticate is not None or token is not None,
         hosts=allowed_hosts,
         origins=origins,
@@ -129,7 +129,7 @@ def create_app(
         expose_headers=["Retry-After", "X-Session-Id", "X-Should-Retry"],
     )
     service = Service(scheduler, Authenticator(authenticate, token), limits, show_tool_errors)
-    return App(service, [cors, gate] if origins else [gate])
+    return App(service, [cors, access] if origins else [access])
 
 
 def _checked(what: str, values: Collection[str], form: re.Pattern[str], example: str) -> list[str]:

@@ -32,7 +32,7 @@ class SentText:
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
-        self._held = ""
+        self._high_surrogate = ""
 
     def __bool__(self) -> bool:
         """Return whether any of the open draft has been sent."""
@@ -43,11 +43,11 @@ class SentText:
 
         Half of a surrogate pair at its end is held back until the other half comes.
         """
-        if self._held:
-            delta = join_fragments([self._held, delta])
-            self._held = ""
+        if self._high_surrogate:
+            delta = join_fragments([self._high_surrogate, delta])
+            self._high_surrogate = ""
         if "\ud800" <= delta[-1:] <= "\udbff":
-            delta, self._held = delta[:-1], delta[-1]
+            delta, self._high_surrogate = delta[:-1], delta[-1]
         if delta:
             self._pieces.append(delta)
         return delta
@@ -60,7 +60,7 @@ class SentText:
         """End the draft with its reply's whole text, and return what the client still needs."""
         sent = "".join(self._pieces)
         self._pieces = []
-        self._held = ""
+        self._high_surrogate = ""
         if text.startswith(sent):
             return Rest(retract=False, text=text[len(sent) :])
         return Rest(retract=True, text=text)

@@ -10,10 +10,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from tallyloop import ConfigError
-from tallyloop.frontend import excerpt, require_name
+from tallyloop.frontend import MIN_TOKEN_CHARS, excerpt, require_name
 from tallyloop.serve.problems import Problem
 
-_MIN_TOKEN_CHARS = 16
 _MAX_NAME_CHARS = 256
 
 
@@ -68,7 +67,7 @@ class Authenticator:
             raise ConfigError("authenticate must be a function that takes the request.")
         if token is not None and not _is_usable_token(token):
             raise ConfigError(
-                f"The token must be {_MIN_TOKEN_CHARS} or more ASCII characters, with no spaces."
+                f"The token must be {MIN_TOKEN_CHARS} or more ASCII characters, with no spaces."
             )
         self._authenticate = authenticate
         self._token = token
@@ -98,7 +97,7 @@ class Authenticator:
 
 def _is_usable_token(token: object) -> bool:
     """Return whether it is long enough, and can be sent in a header as it is."""
-    if not isinstance(token, str) or len(token) < _MIN_TOKEN_CHARS:
+    if not isinstance(token, str) or len(token) < MIN_TOKEN_CHARS:
         return False
     return token.isascii() and token.isprintable() and " " not in token
 

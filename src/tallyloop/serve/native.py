@@ -11,8 +11,10 @@ from starlette.routing import Route
 from tallyloop import feed
 from tallyloop.runner import Submission
 from tallyloop.serve import shapes
-from tallyloop.serve.bodies import path_id, read_json, read_query, user_message
-from tallyloop.serve.caller import Caller, Decision, caller_of, is_open
+from tallyloop.serve.attachments import user_message
+from tallyloop.serve.bodies import path_id, read_json, read_query
+from tallyloop.serve.caller import Caller, caller_of, is_open
+from tallyloop.serve.decisions import Decision
 from tallyloop.serve.problems import JsonResponse, invalid
 from tallyloop.serve.streams import EventStream
 

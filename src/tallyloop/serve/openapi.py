@@ -13,7 +13,8 @@ from starlette.routing import Route
 
 from tallyloop import feed
 from tallyloop.serve import health, native, shapes
-from tallyloop.serve.caller import Decision, caller_of
+from tallyloop.serve.caller import caller_of
+from tallyloop.serve.decisions import Decision
 from tallyloop.serve.problems import ErrorBody, JsonResponse
 
 _JSON = "application/json"

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from tallyloop import Stop, ToolStatus, feed
 from tallyloop.runner import IfBusy, SubmissionStatus
-from tallyloop.serve.bodies import File
+from tallyloop.serve.attachments import File
 
 Status: TypeAlias = Literal[
     "ready", "queued", "running", "interrupted", "paused", "finished", "failed", "cancelled"

@@ -28,6 +28,8 @@ T = TypeVar("T")
 KEEP_ALIVE_SECONDS = 45.0
 # Streams wake on shared ticks, since waking the loop costs more than a write does.
 _TICKS_PER_KEEP_ALIVE = 5
+# Chat Completions and Vercel's protocol both end a stream with this.
+DONE_FRAME = b"data: [DONE]\n\n"
 _KEEP_ALIVE = b": keep-alive\n\n"
 # The second header stops nginx from holding events back.
 _HEADERS = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"}

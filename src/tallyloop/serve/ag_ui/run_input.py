@@ -10,7 +10,8 @@ from msgspec import Struct
 from tallyloop import InputError, ToolSpec, UserMessage
 from tallyloop.frontend import checked_input, encode_json, excerpt
 from tallyloop.serve.ag_ui.messages import Json
-from tallyloop.serve.bodies import File, check_name, invalid_value, user_message
+from tallyloop.serve.attachments import File, user_message
+from tallyloop.serve.bodies import check_name, invalid_value
 from tallyloop.serve.limits import RequestLimits
 from tallyloop.serve.problems import invalid, too_large
 

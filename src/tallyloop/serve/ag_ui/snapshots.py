@@ -13,16 +13,16 @@ from tallyloop.serve.ag_ui.messages import Json, Message
 MAX_FILE_BYTES = 5 * 1024 * 1024
 
 
-def replacing(held: Mapping[str, str], wanted: Sequence[Message]) -> list[Json]:
+def replacing(client_messages: Mapping[str, str], wanted: Sequence[Message]) -> list[Json]:
     """Return the snapshots that leave a client with exactly the wanted messages, in their order.
 
     Args:
-        held: The id and role of each message that the client has, in its order.
+        client_messages: The id and role of each message that the client has, in its order.
         wanted: The messages that it is to have.
     """
     whole = _as_json(wanted)
     wanted_ids = {message.id for message in wanted}
-    kept = [id for id, role in held.items() if id in wanted_ids or role == "reasoning"]
+    kept = [id for id, role in client_messages.items() if id in wanted_ids or role == "reasoning"]
     in_place = 0
     while in_place < min(len(kept), len(wanted)) and kept[in_place] == wanted[in_place].id:
         in_place += 1
@@ -30,7 +30,9 @@ def replacing(held: Mapping[str, str], wanted: Sequence[Message]) -> list[Json]:
 
     steps = []
     # Reasoning that has been given another role is dropped like any other message.
-    blanks = [{"id": id, "role": "assistant"} for id in misplaced if held[id] == "reasoning"]
+    blanks = [
+        {"id": id, "role": "assistant"} for id in misplaced if client_messages[id] == "reasoning"
+    ]
     if blanks:
         steps.append(whole[:in_place] + blanks)
     if not wanted_ids.isdisjoint(misplaced):

@@ -66,7 +66,7 @@ class Translator:
         self._drafts: dict[str, StreamedReply] = {}
         self._subagents = Subagents()
         # The id and role of each message that the client has, apart from the open drafts.
-        self._held = {message.id: message.role for message in body.messages}
+        self._client_messages = {message.id: message.role for message in body.messages}
 
     def start(self) -> list[Json]:
         """Open the stream, with a snapshot if nothing was new or the client's history differs."""
@@ -102,7 +102,7 @@ class Translator:
         self._submitted = None
         events = [event for owner in list(self._drafts) for event in self._drop_draft(owner)]
         events += self._subagents.close_all(self.conversation.waiting.values())
-        if list(self._held) != list(self.conversation.messages):
+        if list(self._client_messages) != list(self.conversation.messages):
             events += self._snapshot()
         return [*events, ending(self.conversation, self._run, self._ids)]
 
@@ -139,15 +139,16 @@ class Translator:
 
     def _reply(self, reply: feed.Reply) -> list[Json]:
         events: list[Json] = []
+        # If what was streamed is not the reply's beginning, a new draft sends the reply whole.
         while (rest := self._draft(reply).finish(reply)) is None:
             events += self._retract(reply.subagent)
         del self._drafts[reply.subagent]
-        self._hold(self.conversation.add(reply))
+        self._note_sent(self.conversation.add(reply))
         return events + rest
 
     def _result(self, result: feed.ToolFinished) -> list[Json]:
         events = self._retract(result.call.id) + self._subagents.finish(result)
-        for message in self._hold(self.conversation.add(result)):
+        for message in self._note_sent(self.conversation.add(result)):
             plain = message.as_json(with_files=message.file_bytes <= snapshots.MAX_FILE_BYTES)
             events.append({"type": "TOOL_CALL_RESULT", "messageId": plain.pop("id"), **plain})
         return events
@@ -157,7 +158,7 @@ class Translator:
             if event.submission == self._run:
                 self._run = event.run or self._run  # It differs if the input steers another run.
             is_unchanged = message == self._submitted
-            if not is_unchanged or next(reversed(self._held), None) != message.id:
+            if not is_unchanged or next(reversed(self._client_messages), None) != message.id:
                 return self._snapshot()
         return []
 
@@ -179,11 +180,11 @@ class Translator:
         draft = self._drafts.pop(owner, None)
         if draft is None:
             return []
-        self._hold(draft.messages)
+        self._note_sent(draft.messages)
         return draft.close()
 
-    def _hold(self, messages: list[Message]) -> list[Message]:
-        self._held.update((message.id, message.role) for message in messages)
+    def _note_sent(self, messages: list[Message]) -> list[Message]:
+        self._client_messages.update((message.id, message.role) for message in messages)
         return messages
 
     def _wanted(self) -> list[Message]:
@@ -196,9 +197,9 @@ class Translator:
     def _snapshot(self) -> list[Json]:
         wanted = self._wanted()
         drafted = [message for draft in self._drafts.values() for message in draft.messages]
-        self._hold(drafted)
-        events = snapshots.replacing(self._held, wanted + drafted)
-        self._held = {message.id: message.role for message in wanted}
+        self._note_sent(drafted)
+        events = snapshots.replacing(self._client_messages, wanted + drafted)
+        self._client_messages = {message.id: message.role for message in wanted}
         return events
 
 

@@ -42,8 +42,8 @@ class Answer:
         self._fragments_end = 0
         self._draft = SentText()
         self._sent = SentText()
-        self._owes_break = False
-        self._has_strayed = False
+        self._needs_break = False
+        self._sent_unstored_text = False
 
     def take(self, event: feed.Event) -> str:
         """Note an event, and return the text to stream for it, which may be empty."""
@@ -54,7 +54,7 @@ class Answer:
         if isinstance(event, feed.Reply):
             return self._take_reply(event)
         if isinstance(event, feed.DraftDiscarded | feed.RunStopped):
-            self._has_strayed |= self._draft.discard()
+            self._sent_unstored_text |= self._draft.discard()
         if isinstance(event, feed.RunStopped | feed.SubmissionEnded):
             self.ending = event
         return ""
@@ -90,7 +90,7 @@ class Answer:
 
     def _take_reply(self, reply: feed.Reply) -> str:
         retract, rest = self._draft.finish(reply.text)
-        self._has_strayed |= retract
+        self._sent_unstored_text |= retract
         piece = self._send(rest)
         self._fragments.append(reply.text)
         links = [each for each in reply.citations if each.is_link]
@@ -104,15 +104,15 @@ class Answer:
                 self._paragraphs_end += len(self._paragraphs[-1]) + len(_BREAK)
             self._fragments_end = self._paragraphs_end
             self._fragments = []
-            self._owes_break = bool(self._sent)
+            self._needs_break = bool(self._sent)
         return piece
 
     def _send(self, piece: str) -> str:
         # After text that was not stored, nothing more is sent until `rest` has compared the two.
-        if not piece or self._has_strayed:
+        if not piece or self._sent_unstored_text:
             return ""
-        if self._owes_break:
-            self._owes_break = False
+        if self._needs_break:
+            self._needs_break = False
             piece = _BREAK + piece
         return self._sent.add(piece)
 

@@ -20,8 +20,8 @@ from tallyloop.serve.chat_completions.answer import Answer, session_path
 from tallyloop.serve.chat_completions.posted import Conversation, Turn, digest_of
 from tallyloop.serve.problems import Problem
 
-# Of the sessions that began with identical requests, only this many can be continued.
-MAX_TWINS = 16
+# Sessions that began with identical requests are duplicates. Only this many can be continued.
+MAX_DUPLICATES = 16
 # A session is looked for if it began at one of a conversation's first or latest turns.
 _FIRST_TURNS = 4
 _LATEST_TURNS = 60
@@ -59,6 +59,7 @@ class Placement:
         self._conversation = conversation
         self._hints = hints
         self._turn = conversation.turns[-1]
+        # The digest of the client's idempotency key, which is the part "token" of a `_KEY`.
         self._token = digest_of(hints.idempotency_key) if hints.idempotency_key else None
         self._hour = int(time.time()) // 3600
 
@@ -70,15 +71,15 @@ class Placement:
         """
         if session := self._hints.session:
             async with _lock(self._caller.tenant, session):
-                submissions = await self._submissions(session) or []
-                if not self._is_about_the_chat(submissions):
+                submissions = await self._caller.submissions_if_any(session)
+                if not self._is_side_request(submissions):
                     return await self._submit_named(session, submissions)
         async with _lock(self._conversation.turns[0].request):
             return await self._submit_unnamed()
 
     # A named conversation
 
-    def _is_about_the_chat(self, submissions: Sequence[Submission]) -> bool:
+    def _is_side_request(self, submissions: Sequence[Submission]) -> bool:
         """Return whether a front end asks for a title, tags or the like, under the chat's id."""
         if self._hints.is_streamed or len(self._conversation.turns) > 1:
             return False
@@ -87,7 +88,7 @@ class Placement:
             return True
         if not self._hints.is_open_webui or not submissions:
             return False
-        return not any(_part_of(each, "request") == self._turn.request for each in submissions)
+        return not any(_key_part(each, "request") == self._turn.request for each in submissions)
 
     async def _submit_named(self, session: str, submissions: list[Submission]) -> Submission:
         if repeated := self._repeated(submissions):
@@ -106,44 +107,43 @@ class Placement:
         """Return the id of the stored prompt that the client has edited or wants answered again."""
         if len(self._conversation.turns) == 1 and not self._hints.is_open_webui:
             return None  # The client may be one that posts only its new message.
-        rivals = {s.id for s in submissions if _part_of(s, "history") == self._turn.history}
-        if not rivals:
+        same_history = {s.id for s in submissions if _key_part(s, "history") == self._turn.history}
+        if not same_history:
             return None
         inputs = await self._caller.inputs(session)
-        return next((each.message_id for each in inputs if each.submission in rivals), None)
+        return next((each.message_id for each in inputs if each.submission in same_history), None)
 
     # A conversation with no name
 
     async def _submit_unnamed(self) -> Submission:
         turns = self._conversation.turns
         latest = max(len(turns) - _LATEST_TURNS, _FIRST_TURNS)
-        twins = {
-            t.request: await self._twins(t.request) for t in turns[:_FIRST_TURNS] + turns[latest:]
-        }
-        sessions = [submissions for each in twins.values() for submissions in each]
+        searched = turns[:_FIRST_TURNS] + turns[latest:]
+        duplicates = {turn.request: await self._duplicates(turn.request) for turn in searched}
+        sessions = [submissions for each in duplicates.values() for submissions in each]
         known = [submission for submissions in sessions for submission in submissions]
         if repeated := self._repeated(known + await self._recent_overflow()):
             return repeated
         await self._drop_blocked(known)
-        # Past the limit on twins, the conversation's own session may be one that was not read.
-        may_continue = len(turns) > 1 and len(twins[turns[-2].request]) < MAX_TWINS
+        # Past `MAX_DUPLICATES`, the conversation's own session may be one that was not read.
+        may_continue = len(turns) > 1 and len(duplicates[turns[-2].request]) < MAX_DUPLICATES
         if may_continue and (continued := await self._continue(turns[-2], sessions)):
             return continued
         return await self._caller.submit(
-            await self._new_session(len(twins[self._turn.request])),
+            await self._new_session(len(duplicates[self._turn.request])),
             self._turn.prompt,
             key=self._new_key([]),
             earlier=self._conversation.earlier(),
         )
 
-    async def _twins(self, request: str) -> list[list[Submission]]:
+    async def _duplicates(self, request: str) -> list[list[Submission]]:
         """Return the submissions of each session that began with this request."""
         found = []
-        for number in range(1, MAX_TWINS + 1):
-            submissions = await self._submissions(f"chat-{request}-{number}")
-            if submissions is None:
+        for number in range(1, MAX_DUPLICATES + 1):
+            session = f"chat-{request}-{number}"
+            if not await self._caller.exists(session):
                 break
-            found.append(submissions)
+            found.append(await self._caller.submissions(session))
         return found
 
     async def _continue(
@@ -153,18 +153,18 @@ class Placement:
         matches = []
         for submissions in sessions:
             for answered in submissions:
-                if _part_of(answered, "request") == previous.request:
+                if _key_part(answered, "request") == previous.request:
                     events = (await self._caller.transcript(answered.session)).events
                     if previous.answer in _answers_given(answered, events):
                         matches.append((answered, submissions, events))
         if len(matches) != 1:
-            return None  # Twins may differ in tool results, so neither may stand for the other.
+            return None  # Duplicates may differ in tool results, so none stands for another.
         [(answered, submissions, events)] = matches
 
         inputs = [event for event in events if isinstance(event, feed.Input)]
         later = list(dropwhile(lambda each: each.submission != answered.id, inputs))[1:]
-        lost = {each.id for each in submissions if each.status in ("failed", "cancelled")}
-        if any(each.submission not in lost for each in later):
+        unanswered = {each.id for each in submissions if each.status in ("failed", "cancelled")}
+        if any(each.submission not in unanswered for each in later):
             return None
         if any(is_open(each) and each.id != answered.id for each in submissions):
             return None
@@ -182,25 +182,28 @@ class Placement:
                 raise
             return None  # Another process has just continued it.
 
-    async def _new_session(self, twins: int) -> str:
-        """Return an unused id. Past the limit on twins, it is one that only a retry looks for."""
-        if twins < MAX_TWINS:
-            return f"chat-{self._turn.request}-{twins + 1}"
+    async def _new_session(self, duplicates: int) -> str:
+        """Return an unused id. Past `MAX_DUPLICATES`, it is one that only a retry looks for."""
+        if duplicates < MAX_DUPLICATES:
+            return f"chat-{self._turn.request}-{duplicates + 1}"
         if self._token:
             return f"chat-{self._turn.request}-{self._token}"
         name = self._overflow_name(self._hour)
         return name(await self._count(name) + 1)
 
     async def _recent_overflow(self) -> list[Submission]:
-        """Return the submissions past the limit on twins that this request could be repeating."""
+        """Return the submissions past `MAX_DUPLICATES` that this request could be repeating."""
         sessions = []
         if self._token:
-            sessions.append(await self._new_session(MAX_TWINS))
+            sessions.append(await self._new_session(MAX_DUPLICATES))
         elif self._hints.is_retry:
             for hour in (self._hour - 1, self._hour):
                 name = self._overflow_name(hour)
                 sessions.append(name(await self._count(name)))
-        return [each for session in sessions for each in await self._submissions(session) or []]
+        found = []
+        for session in sessions:
+            found += await self._caller.submissions_if_any(session)
+        return found
 
     def _overflow_name(self, hour: int) -> Callable[[int], str]:
         return lambda number: f"chat-{self._turn.request}-{hour}.{number}"
@@ -220,11 +223,6 @@ class Placement:
 
     # Either kind
 
-    async def _submissions(self, session: str) -> list[Submission] | None:
-        if await self._caller.exists(session):
-            return await self._caller.submissions(session)
-        return None
-
     async def _drop_blocked(self, known: Sequence[Submission]) -> None:
         """Leave out of the prompt the messages of a blocked request that the client has kept."""
         counts = range(len(self._turn.messages) - 1, 0, -1)
@@ -232,26 +230,30 @@ class Placement:
             request = self._turn.request_of_first(count)
             attempts = list(known)
             if not self._hints.session:  # That request may have begun a session of its own.
-                attempts += [each for twin in await self._twins(request) for each in twin]
-            if any(each.blocked and _part_of(each, "request") == request for each in attempts):
+                for submissions in await self._duplicates(request):
+                    attempts += submissions
+            if any(each.blocked and _key_part(each, "request") == request for each in attempts):
                 self._turn = self._turn.without_first(count)
                 return
 
     def _new_key(self, submissions: Sequence[Submission]) -> str:
-        """Two processes that take a request and its retry at once both make this same key."""
+        """Return the key to submit the request with.
+
+        Two processes that take a request and its retry at once both make the same key.
+        """
         occasion = self._token or f"{self._hour}.{len(submissions) + 1}"
         return f"chat-{self._turn.history}-{self._turn.request}-{occasion}"
 
     def _repeated(self, submissions: Iterable[Submission]) -> Submission | None:
         """Return the submission that an earlier attempt at this request has made, if one has."""
-        identical = [s for s in submissions if _part_of(s, "request") == self._turn.request]
+        identical = [s for s in submissions if _key_part(s, "request") == self._turn.request]
         if self._token:
-            return next((s for s in identical if _part_of(s, "token") == self._token), None)
+            return next((s for s in identical if _key_part(s, "token") == self._token), None)
         if not self._hints.is_retry:
             return None
         # An older one that has stopped is another request, and this one's first attempt was lost.
         hours = (str(self._hour - 1), str(self._hour), str(self._hour + 1))
-        recent = [s for s in identical if _part_of(s, "hour") in hours or not s.stopped]
+        recent = [s for s in identical if _key_part(s, "hour") in hours or not s.stopped]
         return max(recent, key=lambda each: each.id, default=None)
 
 
@@ -260,7 +262,7 @@ def _lock(*name: str) -> asyncio.Lock:
     return _locks.setdefault((asyncio.get_running_loop(), name), asyncio.Lock())
 
 
-def _part_of(submission: Submission, name: str) -> str | None:
+def _key_part(submission: Submission, name: str) -> str | None:
     """Return a part of a submission's key, or `None` if it came by another protocol."""
     match = _KEY.fullmatch(submission.key)
     return match[name] if match else None

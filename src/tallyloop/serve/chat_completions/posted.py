@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tallyloop import AssistantMessage, Document, Image, Message, Text, UserMessage
 from tallyloop.frontend import encode_json, excerpt
-from tallyloop.serve.bodies import File, user_message
+from tallyloop.serve.attachments import File, user_message
 from tallyloop.serve.caller import Caller
 from tallyloop.serve.limits import RequestLimits
 from tallyloop.serve.problems import Problem, invalid, too_large

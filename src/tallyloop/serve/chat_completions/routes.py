@@ -16,13 +16,8 @@ from tallyloop.serve.chat_completions.answer import Answer, session_path
 from tallyloop.serve.chat_completions.placement import Hints, Placement
 from tallyloop.serve.chat_completions.posted import Body, check_settings, read_conversation
 from tallyloop.serve.chat_completions.wire import Completion, error_frame, error_response
-from tallyloop.serve.problems import (
-    JsonResponse,
-    Problem,
-    invalid,
-    is_unusable_document,
-    problem_of,
-)
+from tallyloop.serve.problems import JsonResponse, Problem, invalid, problem_of
+from tallyloop.serve.redaction import is_unusable_document
 from tallyloop.serve.streams import EventStream, while_connected
 
 

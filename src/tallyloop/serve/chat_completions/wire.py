@@ -10,7 +10,7 @@ from tallyloop import Stop, feed
 from tallyloop.runner import Submission
 from tallyloop.serve.chat_completions.answer import session_path
 from tallyloop.serve.problems import JsonResponse, Problem
-from tallyloop.serve.streams import frame
+from tallyloop.serve.streams import DONE_FRAME, frame
 
 _FINISH_REASONS: dict[Stop | None, str] = {
     Stop.MAX_TOKENS: "length",
@@ -64,7 +64,7 @@ class Completion:
         frames = self._delta({}, reason, tallyloop=self._details(stopped))
         if with_usage:
             frames += self._chunk(choices=[], usage=_usage(stopped.spent))
-        return frames + b"data: [DONE]\n\n"
+        return frames + DONE_FRAME
 
     def _delta(self, delta: dict[str, Any], reason: str | None = None, **more: object) -> bytes:
         return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": reason}], **more)

@@ -2,7 +2,7 @@
 
 import { NEEDS } from "./decisions.js";
 import { byId, element } from "./dom.js";
-import { spelled } from "./spelling.js";
+import { escapeInvisible } from "./invisible.js";
 import { reasonFor } from "./transcript.js";
 
 const MAX_CHARS = 1000;
@@ -22,9 +22,9 @@ function wordsFor(event) {
     case "reply":
       return event.text;
     case "tool_started":
-      return `Running ${spelled(event.call.name)}.`;
+      return `Running ${escapeInvisible(event.call.name)}.`;
     case "tool_waiting":
-      return event.pending.map((call) => `${spelled(call.name)} ${NEEDS[call.wait]}.`).join(" ");
+      return event.pending.map((call) => `${escapeInvisible(call.name)} ${NEEDS[call.wait]}.`).join(" ");
     case "run_stopped":
     case "submission_ended":
       return reasonFor(event);

@@ -1,4 +1,4 @@
-// Requests to the server, and what to do while it is away.
+// Requests to the server, and what to do while it is unavailable.
 
 import { byId, setText } from "./dom.js";
 import { parseJson } from "./json.js";
@@ -6,7 +6,7 @@ import { currentToken, replaceToken } from "./sign-in.js";
 
 const FIRST_RETRY_MS = 250;
 const LAST_RETRY_MS = 4000;
-const AWAY_STATUSES = [502, 503, 504];
+const UNAVAILABLE_STATUSES = [502, 503, 504];
 
 /** The server has refused a request, and would refuse it again. */
 export class Refused extends Error {
@@ -17,7 +17,7 @@ export class Refused extends Error {
 }
 
 /** The server cannot be reached or is restarting. The request may or may not have taken effect. */
-export class Away extends Error {
+export class Unavailable extends Error {
   constructor() {
     super("The server cannot be reached. Try again in a moment.");
   }
@@ -28,7 +28,7 @@ export function sessionPath(session, rest = "") {
 }
 
 /** Returns a successful response, having asked for the token if need be. A body makes it a POST. */
-export async function respond(path, { body, headers, signal } = {}) {
+export async function fetchResponse(path, { body, headers, signal } = {}) {
   for (;;) {
     const token = currentToken();
     const options = { headers: { ...headers }, signal, cache: "no-store" };
@@ -38,40 +38,40 @@ export async function respond(path, { body, headers, signal } = {}) {
       options.headers["Content-Type"] = "application/json";
       options.body = JSON.stringify(body);
     }
-    const response = await fetch(path, options).catch(throwAway);
+    const response = await fetch(path, options).catch(throwUnavailable);
     if (response.ok) return response;
     // A read that is over a limit is waited out. A write is left to the user, who is told why.
     const mustWait = response.status === 429 && body === undefined;
-    if (mustWait || AWAY_STATUSES.includes(response.status)) throw new Away();
-    if (response.status !== 401) throw new Refused(response.status, await reasonFor(response));
+    if (mustWait || UNAVAILABLE_STATUSES.includes(response.status)) throw new Unavailable();
+    if (response.status !== 401) throw new Refused(response.status, await messageOf(response));
     await replaceToken(token);
   }
 }
 
-/** Does `respond`, and returns the response's JSON. */
+/** Returns the JSON of the response that `fetchResponse` gets. */
 export async function request(path, options) {
-  const response = await respond(path, options);
-  return parseJson(await response.text().catch(throwAway));
+  const response = await fetchResponse(path, options);
+  return parseJson(await response.text().catch(throwUnavailable));
 }
 
-export function throwAway() {
-  throw new Away();
+export function throwUnavailable() {
+  throw new Unavailable();
 }
 
-async function reasonFor(response) {
+async function messageOf(response) {
   const problem = await response.json().catch(() => null);
   return problem?.error?.message ?? `The server answered with status ${response.status}.`;
 }
 
-// The calls of `persist` that are waiting for the server to come back.
+// The calls of `withRetries` that are waiting for the server to come back.
 const stalled = new Set();
 
 function showConnection() {
   setText(byId("connection"), stalled.size > 0 ? "The server cannot be reached. Reconnecting…" : "");
 }
 
-/** Repeats `attempt` for as long as the server is away, and says so. It must be safe to repeat. */
-export async function persist(attempt, signal) {
+/** Repeats `attempt` for as long as the server is unavailable, and says so. It must be safe to repeat. */
+export async function withRetries(attempt, signal) {
   const self = Symbol();
   try {
     for (let delay = FIRST_RETRY_MS; ; delay = Math.min(delay * 1.5, LAST_RETRY_MS)) {
@@ -79,7 +79,7 @@ export async function persist(attempt, signal) {
         return await attempt();
       } catch (error) {
         signal?.throwIfAborted();
-        if (!(error instanceof Away)) throw error;
+        if (!(error instanceof Unavailable)) throw error;
       }
       stalled.add(self);
       showConnection();

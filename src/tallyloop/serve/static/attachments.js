@@ -2,7 +2,7 @@
 // A file is `{name, media_type, data}`, with its data in base 64, as the server takes it.
 
 import { element } from "./dom.js";
-import { spelled } from "./spelling.js";
+import { escapeInvisible } from "./invisible.js";
 
 // The server has its own limits, which are lower by default. This one spares the browser.
 const MAX_FILE_MEGABYTES = 32;
@@ -15,7 +15,7 @@ const FILE_HEADING = /\n\nAttached file ?([^\n]{0,200}):\n/;
 
 /** Returns a browser's `File` as an attachment, or throws an error that says why it cannot be one. */
 export async function readFile(file) {
-  const name = spelled(file.name);
+  const name = escapeInvisible(file.name);
   if (file.size === 0) throw new Error(`${name} is empty.`);
   if (file.size > MAX_FILE_MEGABYTES * 2 ** 20) throw new Error(`${name} is larger than ${MAX_FILE_MEGABYTES} MB.`);
   const type = IMAGE_TYPES.includes(file.type) ? file.type : typeOf(new Uint8Array(await file.arrayBuffer()), file.type);
@@ -55,11 +55,11 @@ export function splitMessage(stored) {
 
 export function fileItem({ name, media_type: type, data, content }) {
   if (content !== undefined) {
-    const summary = element("summary", {}, element("bdi", {}, spelled(name)));
+    const summary = element("summary", {}, element("bdi", {}, escapeInvisible(name)));
     const text = element("pre.result", { dir: "auto", tabIndex: 0 }, content);
     return element("li.file", {}, element("details", {}, summary, text));
   }
-  if (!IMAGE_TYPES.includes(type)) return element("li.file", {}, element("bdi", {}, spelled(name ?? type)));
+  if (!IMAGE_TYPES.includes(type)) return element("li.file", {}, element("bdi", {}, escapeInvisible(name ?? type)));
   return element("li.picture", {}, element("img", { src: `data:${type};base64,${data}`, alt: name ?? "An image" }));
 }
 

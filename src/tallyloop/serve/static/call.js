@@ -2,7 +2,7 @@
 
 import { fileList } from "./attachments.js";
 import { element } from "./dom.js";
-import { argumentList, spelled } from "./spelling.js";
+import { argumentList, escapeInvisible } from "./invisible.js";
 
 const PREVIEW_CHARS = 160;
 const STATUSES = {
@@ -22,7 +22,7 @@ const VERDICTS = { approved: "Approved", denied: "Denied", ok: "Result supplied"
 export function callView(item) {
   const preview = element("span.preview");
   const badge = element("span.badge");
-  const name = element("code.name", {}, spelled(item.call.name));
+  const name = element("code.name", {}, escapeInvisible(item.call.name));
   const body = element("div.body");
   const details = element("details", {}, element("summary", {}, name, preview, badge), body);
   const bar = element("progress", { ariaLabel: "Progress" });
@@ -53,13 +53,13 @@ export function callView(item) {
 
 function previewOf(values) {
   const pairs = Object.entries(values ?? {}).map(([name, value]) => `${name}: ${JSON.stringify(value)}`);
-  return spelled(pairs.join(", ").slice(0, PREVIEW_CHARS));
+  return escapeInvisible(pairs.join(", ").slice(0, PREVIEW_CHARS));
 }
 
 function bodyOf({ call, decision, result }) {
   const nodes = [element("h3", {}, "Arguments"), argumentList(call.arguments)];
   if (decision) {
-    const by = decision.by ? ` by ${spelled(decision.by)}` : "";
+    const by = decision.by ? ` by ${escapeInvisible(decision.by)}` : "";
     nodes.push(element("p.note", {}, `${VERDICTS[decision.verdict] ?? decision.verdict}${by}`));
   }
   if (result) {

@@ -1,8 +1,8 @@
 // The cards on which waiting calls are approved, denied or given a result.
 
 import { button, byId, element } from "./dom.js";
+import { argumentList, editableJson, markInvisible } from "./invisible.js";
 import { parseJson } from "./json.js";
-import { argumentList, editableJson, marked } from "./spelling.js";
 
 export const NEEDS = {
   approval: "needs your approval",
@@ -29,13 +29,13 @@ export function drawDecisions(pending, decide) {
 }
 
 function decisionCard(call, decide) {
-  const heading = element("h2", {}, element("code.name", {}, marked(call.name)), ` ${NEEDS[call.wait]}`);
+  const heading = element("h2", {}, element("code.name", {}, markInvisible(call.name)), ` ${NEEDS[call.wait]}`);
   const form = element("form", { onsubmit: (event) => event.preventDefault() });
   const problem = element("p.problem", { role: "alert" });
   const card = element("section.decision", { ariaLabel: "Waiting call" }, heading);
   if (call.subagent) {
     const asker = call.caller ? `the sub-agent ${call.caller}` : "a sub-agent";
-    card.append(element("p.note", {}, marked(`Asked for by ${asker}`)));
+    card.append(element("p.note", {}, markInvisible(`Asked for by ${asker}`)));
   }
   card.append(argumentList(call.arguments), form, problem);
 

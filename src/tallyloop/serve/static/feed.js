@@ -1,6 +1,15 @@
 // Reads a session's transcript, and then its events as they come, across any number of outages.
 
-import { Away, Refused, persist, request, respond, sessionPath, sleep, throwAway } from "./api.js";
+import {
+  Refused,
+  Unavailable,
+  fetchResponse,
+  request,
+  sessionPath,
+  sleep,
+  throwUnavailable,
+  withRetries,
+} from "./api.js";
 import { parseJson } from "./json.js";
 
 // The server sends a keep-alive every 45 seconds, so a stream this silent has died unnoticed.
@@ -21,7 +30,7 @@ export async function follow(session, { isNew, onSnapshot, onEvent, signal }) {
     let lastId = "";
     if (needsSnapshot) {
       const path = sessionPath(session, "?events=true");
-      const snapshot = await persist(() => request(path, { signal }), signal);
+      const snapshot = await withRetries(() => request(path, { signal }), signal);
       signal.throwIfAborted();
       onSnapshot(snapshot);
       lastId = snapshot.last_event_id;
@@ -54,8 +63,8 @@ async function* eventsAfter(session, lastId, signal) {
       signal: AbortSignal.any([signal, connection.signal]),
     };
     try {
-      const open = () => respond(sessionPath(session, "/events"), options);
-      const response = await persist(open, options.signal);
+      const open = () => fetchResponse(sessionPath(session, "/events"), options);
+      const response = await withRetries(open, options.signal);
       for await (const data of readData(response, () => connection.abort())) {
         const event = parseJson(data);
         lastId = event.id;
@@ -64,7 +73,7 @@ async function* eventsAfter(session, lastId, signal) {
       }
     } catch (error) {
       signal.throwIfAborted();
-      if (!(error instanceof Away || connection.signal.aborted)) throw error;
+      if (!(error instanceof Unavailable || connection.signal.aborted)) throw error;
     } finally {
       connection.abort();
     }
@@ -84,7 +93,7 @@ async function* readData(response, onSilence) {
   let unfinished = "";
   for (;;) {
     const timer = setTimeout(onSilence, SILENCE_MS);
-    const { value, done } = await reader.read().catch(throwAway).finally(() => clearTimeout(timer));
+    const { value, done } = await reader.read().catch(throwUnavailable).finally(() => clearTimeout(timer));
     if (done) return;
     const lines = value.split("\n");
     lines[0] = unfinished + lines[0];

@@ -3,7 +3,7 @@
 // Blocks that can no longer change are rendered once. Only the last block is sent again, and once
 // that is long, only when it has grown by a share of its length, so the work stays linear.
 
-import { persist, request, sleep } from "./api.js";
+import { request, sleep, withRetries } from "./api.js";
 import { element } from "./dom.js";
 
 // These two are the server's limits for one request.
@@ -119,7 +119,7 @@ async function renderAll() {
     const jobs = takeJobs();
     const body = { texts: jobs.map(({ text, whole }) => ({ text, whole })) };
     try {
-      const { rendered } = await persist(() => request("markdown", { body }));
+      const { rendered } = await withRetries(() => request("markdown", { body }));
       jobs.forEach((job, index) => job.show(rendered[index]));
     } catch {
       for (const job of jobs) job.showPlain();

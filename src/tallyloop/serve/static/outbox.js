@@ -3,7 +3,7 @@
 // A message is saved with its key before it is posted. The server stores a key once, so the post can
 // be repeated after an outage or a reload until it is acknowledged.
 
-import { persist, request, sessionPath } from "./api.js";
+import { request, sessionPath, withRetries } from "./api.js";
 import { load, save } from "./storage.js";
 
 export function randomId() {
@@ -47,7 +47,7 @@ export class Outbox extends EventTarget {
     for (let entry = this.#next(); entry; entry = this.#next()) {
       try {
         const path = sessionPath(entry.session, "/messages");
-        entry.submission = (await persist(() => request(path, { body: entry.message }))).id;
+        entry.submission = (await withRetries(() => request(path, { body: entry.message }))).id;
       } catch (error) {
         entry.problem = error.message;
       }

@@ -1,8 +1,8 @@
 // The list of earlier conversations, which on a narrow screen is a drawer.
 
-import { persist, request } from "./api.js";
+import { request, withRetries } from "./api.js";
 import { byId, element, setText } from "./dom.js";
-import { spelled } from "./spelling.js";
+import { escapeInvisible } from "./invisible.js";
 
 const PAGE_SIZE = 30;
 const STATUSES = { queued: "Queued", running: "Running", paused: "Waiting", failed: "Failed" };
@@ -57,7 +57,7 @@ function inTurn(read) {
 }
 
 function readPage(query) {
-  return persist(() => request(`sessions?${new URLSearchParams({ limit: PAGE_SIZE, ...query })}`));
+  return withRetries(() => request(`sessions?${new URLSearchParams({ limit: PAGE_SIZE, ...query })}`));
 }
 
 function setNext(cursor) {
@@ -74,7 +74,7 @@ function rowFor({ id, title, status, updated_at: updatedAt }) {
   const [name, time, badge] = link.children;
   const updated = new Date(updatedAt);
   const isToday = updated.toDateString() === new Date().toDateString();
-  setText(name, title || spelled(id));
+  setText(name, title || escapeInvisible(id));
   setText(time, (isToday ? TIME : DAY).format(updated));
   setText(badge, STATUSES[status] ?? "");
   link.dataset.status = status;

@@ -3,9 +3,9 @@
 import { fileList, splitMessage } from "./attachments.js";
 import { callView } from "./call.js";
 import { button, element } from "./dom.js";
+import { escapeInvisible } from "./invisible.js";
 import { Prose } from "./markdown.js";
 import { hostedUses, sourceItems } from "./sources.js";
-import { spelled } from "./spelling.js";
 import { costOf, tokensOf } from "./spending.js";
 
 const VIEWS = { input: inputView, reply: replyView, call: callView, handoff: handoffView, ending: endingView };
@@ -62,7 +62,7 @@ function replyView(item) {
   const calls = element("div.thread");
   const uses = element("div", { hidden: true });
   const sources = element("ol.sources", { ariaLabel: "Sources", hidden: true });
-  const speaker = item.subagent ? "Sub-agent" : spelled(item.agent ?? "Assistant");
+  const speaker = item.subagent ? "Sub-agent" : escapeInvisible(item.agent ?? "Assistant");
   const heading = element(item.agent ? "h2.speaker" : "h2.unseen", { dir: "auto" }, speaker);
   const node = element("article.reply", {}, heading, reasoning, uses, prose.node, sources, calls);
   const addText = newPieces((text) => prose.append(text));
@@ -75,7 +75,7 @@ function replyView(item) {
     for (const call of item.calls.values()) {
       if (!addArguments.has(call)) {
         const written = element("pre");
-        calls.append(element("div.call.writing", {}, element("code.name", {}, spelled(call.name)), written));
+        calls.append(element("div.call.writing", {}, element("code.name", {}, escapeInvisible(call.name)), written));
         addArguments.set(call, newPieces((text) => written.append(text)));
       }
       addArguments.get(call)(call.text);
@@ -100,7 +100,7 @@ function replyView(item) {
 }
 
 function handoffView({ agent }) {
-  return { node: element("p.handoff", {}, "Passed to ", element("bdi", {}, spelled(agent))) };
+  return { node: element("p.handoff", {}, "Passed to ", element("bdi", {}, escapeInvisible(agent))) };
 }
 
 /** Says why a run or a submission has ended, unless it ended well. */

@@ -1,6 +1,6 @@
 """`Translator`: from the events of one run to the chunks of one assistant message, with no I/O.
 
-Three habits of the client shape it. It runs any call that is not marked `providerExecuted`. Its
+Three behaviours of the client shape it. It runs any call that is not marked `providerExecuted`. Its
 helpers for `sendAutomaticallyWhen` post again once every call in the last step is answered. And it
 finds a call for new input only in the last step, but for an output in any.
 """
@@ -27,7 +27,7 @@ _NEVER_FINISHED = "The run ended before this call did."
 
 
 @dataclass
-class Held:
+class ClientState:
     """What a client already has of the message, which it would double if it were sent again.
 
     Attributes:
@@ -45,8 +45,8 @@ class Held:
     settled: set[str] = field(default_factory=set)
 
 
-class _Prose:
-    """The text or the reasoning of one reply after another."""
+class _TextPart:
+    """The part that streams the text, or the reasoning, of one reply after another."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -64,19 +64,19 @@ class Translator:
         drafts: What becomes of text that was sent as it was written, and then comes to nothing.
             "reset" takes it back, which the SDK can do only from version 7. "mark" ends its part
             with metadata that says so. With "hide", only whole replies are sent.
-        held: What the client has, if it is going on with this message. It is kept up to date.
+        client: What the client has, if it is going on with this message. It is kept up to date.
     """
 
     def __init__(
-        self, message_id: str, *, drafts: Drafts = "hide", held: Held | None = None
+        self, message_id: str, *, drafts: Drafts = "hide", client: ClientState | None = None
     ) -> None:
         self._message_id = message_id
         self._drafts = drafts
         self._sends_deltas = drafts != "hide"
-        self._held = held or Held()
+        self._client = client or ClientState()
         self._chunks: list[Chunk] = []
-        self._text = _Prose("text")
-        self._reasoning = _Prose("reasoning")
+        self._text = _TextPart("text")
+        self._reasoning = _TextPart("reasoning")
         self._step = 0
         self._step_is_draft = False
         # For each call that has been shown and has no result, the step that it is in.
@@ -142,7 +142,7 @@ class Translator:
             case feed.ToolFinished():
                 self._show(event.call)
                 self._add_result(event)
-            case feed.Input(steers=True) if self._step >= self._held.steps:
+            case feed.Input(steers=True) if self._step >= self._client.steps:
                 data = {"parts": values.parts_of(event)}
                 self._chunks.append({"type": "data-steering", "id": event.message_id, "data": data})
             case feed.RunStarted():
@@ -165,7 +165,7 @@ class Translator:
     def _open_step(self) -> None:
         self._close_step()
         self._step += 1
-        if self._step > self._held.steps:
+        if self._step > self._client.steps:
             self._chunks.append({"type": "start-step"})
 
     def _open_draft_step(self) -> None:
@@ -174,21 +174,21 @@ class Translator:
             self._step_is_draft = True
 
     def _close_step(self) -> None:
-        if self._step > self._held.steps:
+        if self._step > self._client.steps:
             self._chunks.append({"type": "finish-step"})
 
     # Text and reasoning
 
-    def _write(self, prose: _Prose, text: str) -> None:
+    def _write(self, part: _TextPart, text: str) -> None:
         if not text:
             return
-        if not prose.id:
+        if not part.id:
             self._open_draft_step()
-            if self._step <= self._held.steps:
+            if self._step <= self._client.steps:
                 return
-            prose.id = f"{prose.kind}-{self._step}"
-            self._chunks.append({"type": f"{prose.kind}-start", "id": prose.id})
-        self._chunks.append({"type": prose.delta_type, "id": prose.id, "delta": text})
+            part.id = f"{part.kind}-{self._step}"
+            self._chunks.append({"type": f"{part.kind}-start", "id": part.id})
+        self._chunks.append({"type": part.delta_type, "id": part.id, "delta": text})
 
     def _discard_draft(self) -> None:
         self._text.sent.discard()
@@ -196,14 +196,14 @@ class Translator:
         self._retract()
 
     def _retract(self) -> None:
-        begun = [prose for prose in (self._reasoning, self._text) if prose.id]
+        begun = [part for part in (self._reasoning, self._text) if part.id]
         if begun and self._drafts == "reset":
             self._chunks.append({"type": "reset-step"})
-        for prose in begun:
+        for part in begun:
             if self._drafts == "mark":
-                end = {"type": f"{prose.kind}-end", "id": prose.id, "providerMetadata": _DISCARDED}
+                end = {"type": f"{part.kind}-end", "id": part.id, "providerMetadata": _DISCARDED}
                 self._chunks.append(end)
-            prose.id = ""
+            part.id = ""
 
     def _add_reply(self, reply: feed.Reply) -> None:
         reasoning = self._reasoning.sent.finish(reply.thinking)
@@ -213,12 +213,12 @@ class Translator:
             rests = (reply.thinking, reply.text)
         else:
             rests = (reasoning.text, text.text)
-        for prose, rest in zip((self._reasoning, self._text), rests, strict=True):
-            self._write(prose, rest)
-            if prose.id:
-                self._chunks.append({"type": f"{prose.kind}-end", "id": prose.id})
-                prose.id = ""
-        if reply.text and self._step > self._held.steps:
+        for part, rest in zip((self._reasoning, self._text), rests, strict=True):
+            self._write(part, rest)
+            if part.id:
+                self._chunks.append({"type": f"{part.kind}-end", "id": part.id})
+                part.id = ""
+        if reply.text and self._step > self._client.steps:
             self._chunks += values.sources_of(reply)
         if reply.tool_calls:
             self._open_draft_step()
@@ -233,8 +233,8 @@ class Translator:
         If it had one sooner, the client would wait for its result before it posted any decision.
         """
         self._open_calls.setdefault(call.id, self._step)
-        if call.id not in self._held.calls:
-            self._held.calls.add(call.id)
+        if call.id not in self._client.calls:
+            self._client.calls.add(call.id)
             self._send_input(call)
 
     def _show_waiting(self, pending: tuple[feed.WaitingCall, ...]) -> None:
@@ -252,12 +252,12 @@ class Translator:
     def _ask(self, call: feed.WaitingCall) -> None:
         if call.wait is Wait.APPROVAL:
             self._ask_to_approve(call.id)
-        elif call.wait is Wait.RESULT and call.id not in self._held.asked_to_run:
+        elif call.wait is Wait.RESULT and call.id not in self._client.asked_to_run:
             self._send_input(call, runs_on_server=False)
 
     def _ask_to_approve(self, call_id: str) -> None:
-        if call_id not in self._held.asked_to_approve:
-            self._held.asked_to_approve.add(call_id)
+        if call_id not in self._client.asked_to_approve:
+            self._client.asked_to_approve.add(call_id)
             self._send_about(call_id, "tool-approval-request", approvalId=call_id)
 
     def _add_decision(self, decided: feed.Decided) -> None:
@@ -279,11 +279,11 @@ class Translator:
             self._send_result(call_id, "tool-output-available", output=output)
         else:
             self._send_result(call_id, "tool-output-error", errorText=result.text)
-        if call_id not in self._held.settled:
+        if call_id not in self._client.settled:
             self._chunks += map(values.file_of, result.attachments)
 
     def _send_input(self, call: feed.Call, *, runs_on_server: bool = True) -> None:
-        if self._step >= self._held.steps:
+        if self._step >= self._client.steps:
             self._send_about(
                 call.id,
                 "tool-input-available",
@@ -297,7 +297,7 @@ class Translator:
         self._send_about(call_id, kind, providerExecuted=True, **fields)
 
     def _send_about(self, call_id: str, kind: str, **fields: object) -> None:
-        if call_id not in self._held.settled:
+        if call_id not in self._client.settled:
             self._chunks.append({"type": kind, "toolCallId": call_id, **fields})
 
 

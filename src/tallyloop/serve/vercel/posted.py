@@ -6,11 +6,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tallyloop import Pending, UserMessage, Wait
-from tallyloop.serve.bodies import File, user_message
-from tallyloop.serve.caller import Decision
+from tallyloop.serve.attachments import File, user_message
+from tallyloop.serve.decisions import Decision
 from tallyloop.serve.limits import RequestLimits
 from tallyloop.serve.problems import conflict
-from tallyloop.serve.vercel.chunks import Held
+from tallyloop.serve.vercel.chunks import ClientState
 
 _FINAL_STATES = ("output-available", "output-error", "output-denied")
 
@@ -98,7 +98,7 @@ def decisions_in(message: UIMessage, pending: Iterable[Pending]) -> list[Decisio
     return decisions
 
 
-def held_in(message: UIMessage) -> Held:
+def client_state_of(message: UIMessage) -> ClientState:
     """Return how much of an assistant's message the client has. It affects only what is sent.
 
     Raises:
@@ -112,7 +112,7 @@ def held_in(message: UIMessage) -> Held:
     # A step that has nothing in it yet is the next reply's.
     steps = types[:-1].count("step-start")
     calls = [part for part in message.parts if part.tool_call_id]
-    return Held(
+    return ClientState(
         steps=steps,
         calls={call.tool_call_id for call in calls},
         asked_to_approve={call.tool_call_id for call in calls if call.approval is not None},

@@ -10,16 +10,15 @@ from starlette.routing import BaseRoute, Route
 
 from tallyloop.runner import Submission
 from tallyloop.serve.bodies import path_id, read_json
-from tallyloop.serve.caller import Caller, caller_of, is_open
+from tallyloop.serve.caller import Caller, caller_of, first_open
 from tallyloop.serve.problems import JsonResponse, Problem, conflict, invalid
-from tallyloop.serve.streams import EventStream, frame, frames
+from tallyloop.serve.streams import DONE_FRAME, EventStream, frame, frames
 from tallyloop.serve.vercel.chunks import Drafts, Translator, error_chunk
 from tallyloop.serve.vercel.messages import read_messages
-from tallyloop.serve.vercel.posted import ChatRequest, decisions_in, held_in
-from tallyloop.serve.vercel.turns import make_way_for, submit_turn
+from tallyloop.serve.vercel.posted import ChatRequest, client_state_of, decisions_in
+from tallyloop.serve.vercel.turns import cancel_pauses_ahead_of, submit_turn
 
 _HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
-_DONE = b"data: [DONE]\n\n"
 
 
 async def post_chat(request: Request) -> Response:
@@ -31,11 +30,11 @@ async def post_chat(request: Request) -> Response:
     if role == "user":
         submission = await submit_turn(request, caller, posted)
         translator = Translator(submission.id, drafts=drafts)
-        return _stream(caller, submission, translator, makes_way=not submission.stopped)
+        return _stream(caller, submission, translator, cancels_pauses_ahead=not submission.stopped)
     if role == "assistant" and not posted.regenerates:
-        held = held_in(posted.subject)
+        client = client_state_of(posted.subject)
         submission = await _decide(caller, posted)
-        return _stream(caller, submission, Translator(submission.id, drafts=drafts, held=held))
+        return _stream(caller, submission, Translator(submission.id, drafts=drafts, client=client))
     raise invalid("messages", "The last message must be the user's, or an answer to go on with.")
 
 
@@ -44,8 +43,7 @@ async def get_stream(request: Request) -> Response:
     caller = await caller_of(request)
     drafts = _drafts_of(request)
     chat = path_id(request)
-    submissions = await caller.submissions(chat) if await caller.exists(chat) else []
-    current = next(filter(is_open, submissions), None)
+    current = first_open(await caller.submissions_if_any(chat))
     if current is None or current.stopped:
         return Response(status_code=204)
     return _stream(caller, current, Translator(current.id, drafts=drafts))
@@ -80,23 +78,27 @@ async def _decide(caller: Caller, posted: ChatRequest) -> Submission:
 
 
 def _stream(
-    caller: Caller, submission: Submission, translator: Translator, *, makes_way: bool = False
+    caller: Caller,
+    submission: Submission,
+    translator: Translator,
+    *,
+    cancels_pauses_ahead: bool = False,
 ) -> Response:
     async def chunks() -> AsyncGenerator[bytes, None]:
         yield frames(translator.start())
-        if makes_way:
-            await make_way_for(caller, submission)
+        if cancels_pauses_ahead:
+            await cancel_pauses_ahead_of(caller, submission)
         async with aclosing(caller.follow(submission)) as batches:
             async for batch in batches:
                 yield frames(translator.add(batch))
-        yield frames(translator.end()) + _DONE
+        yield frames(translator.end()) + DONE_FRAME
 
     return EventStream(caller, chunks(), on_problem=_cut_short, headers=_HEADERS)
 
 
 def _cut_short(problem: Problem) -> bytes:
     """The client takes a stream that merely ends for a whole answer."""
-    return frame(error_chunk(problem.message)) + _DONE
+    return frame(error_chunk(problem.message)) + DONE_FRAME
 
 
 ROUTES: list[BaseRoute] = [

@@ -36,7 +36,7 @@ async def submit_turn(request: Request, caller: Caller, posted: ChatRequest) -> 
     _check_id(message_id)
     prompt = prompt_of(posted.subject, caller.limits)
     chat = posted.id
-    submissions = await caller.submissions(chat) if await caller.exists(chat) else []
+    submissions = await caller.submissions_if_any(chat)
     answers = _answers_to(message_id, submissions)
 
     if not answers:
@@ -53,20 +53,23 @@ async def submit_turn(request: Request, caller: Caller, posted: ChatRequest) -> 
 
     latest = answers[-1]
     if posted.regenerates:
-        if _repeats_regeneration(posted, answers) and await _may_be_of(caller, latest, prompt):
+        if _repeats_regeneration(posted, answers) and await _is_taken_as_repeat(
+            caller, latest, prompt
+        ):
             return latest
         key = f"{message_id}{_REGENERATED}{latest.id}"
     elif posted.message_id == message_id:
         # The client posts an edit just as it does a retry by `sendMessage()`.
-        if latest is submissions[-1] and await _is_surely_of(caller, latest, prompt):
+        if latest is submissions[-1] and await _is_certain_repeat(caller, latest, prompt):
             return latest
         key = f"{message_id}{_EDITED}{latest.id}"
     else:
+        # The message is being resent, and a key that the store has seen adds nothing.
         return await caller.submit(chat, prompt, key=latest.key)
     return await _replace(request, caller, chat, message_id, submissions, prompt, key=key)
 
 
-async def make_way_for(caller: Caller, submission: Submission) -> None:
+async def cancel_pauses_ahead_of(caller: Caller, submission: Submission) -> None:
     """Wait for the runs ahead of a queued submission, and cancel any that pauses."""
     submissions = await caller.submissions(submission.session)
     for ahead in takewhile(lambda each: each.id != submission.id, submissions):
@@ -94,10 +97,10 @@ def _repeats_regeneration(posted: ChatRequest, answers: Sequence[Submission]) ->
     return any(each.key.endswith(f"{_REGENERATED}{posted.message_id}") for each in answers)
 
 
-async def _may_be_of(caller: Caller, submission: Submission, prompt: UserMessage) -> bool:
-    """Return whether the store takes a prompt for a submission's. This adds nothing.
+async def _is_taken_as_repeat(caller: Caller, submission: Submission, prompt: UserMessage) -> bool:
+    """Return whether the store accepts a prompt as a repeat of a submission's. This adds nothing.
 
-    It takes any prompt for one that a hook has changed or blocked, of which it keeps no trace.
+    It keeps no trace of a prompt that a hook has changed or blocked, so it then accepts any.
     """
     try:
         await caller.submit(submission.session, prompt, key=submission.key)
@@ -108,9 +111,9 @@ async def _may_be_of(caller: Caller, submission: Submission, prompt: UserMessage
     return True
 
 
-async def _is_surely_of(caller: Caller, submission: Submission, prompt: UserMessage) -> bool:
-    """Return whether a prompt is known to be a submission's, so that no edit is lost."""
-    if submission.blocked or not await _may_be_of(caller, submission, prompt):
+async def _is_certain_repeat(caller: Caller, submission: Submission, prompt: UserMessage) -> bool:
+    """Return whether a prompt is known to repeat a submission's, so that no edit is lost."""
+    if submission.blocked or not await _is_taken_as_repeat(caller, submission, prompt):
         return False
     inputs = await caller.inputs(submission.session)
     stored = next((each for each in inputs if each.submission == submission.id), None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
 
 from tallyloop import UserMessage, feed
 from tallyloop.runner import Submission
@@ -16,7 +17,7 @@ from tallyloop.serve.ag_ui.messages import Message
 from tallyloop.serve.ag_ui.run_input import RunInput, client_tools, prompt_at
 from tallyloop.serve.ag_ui.translator import Accepted, Translator
 from tallyloop.serve.bodies import read_json
-from tallyloop.serve.caller import Caller, caller_of, is_open
+from tallyloop.serve.caller import Caller, caller_of, first_open
 from tallyloop.serve.problems import Problem
 from tallyloop.serve.streams import EventStream, frame, frames
 
@@ -48,7 +49,7 @@ async def run_agent(request: Request) -> Response:
         key = body.messages[index].id
         prompt = prompt_at(body, index, caller.limits)
 
-    followed = next(filter(is_open, thread.submissions), None)
+    followed = first_open(thread.submissions)
     if cancels_all(body, waiting):
         followed = await caller.cancel_paused(session) or followed
     elif decisions:
@@ -145,3 +146,6 @@ def _as_message(key: str, prompt: UserMessage) -> Message:
 def _cut_short(problem: Problem) -> bytes:
     """End with an error, since a client takes a stream that simply ends for a success."""
     return frame(run_error(problem.code, problem.message))
+
+
+ROUTES: list[BaseRoute] = [Route("/ag-ui", run_agent, methods=["POST"])]

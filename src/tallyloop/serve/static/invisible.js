@@ -11,15 +11,15 @@ function hex(code) {
 }
 
 /** Returns the text with each invisible character written as in "[U+202E]". */
-export function spelled(text) {
+export function escapeInvisible(text) {
   return text.replace(INVISIBLE, (character) => `[U+${hex(character.codePointAt(0))}]`);
 }
 
-/** Returns the same as nodes, with the spelled characters marked. */
-export function marked(text) {
+/** Returns what `escapeInvisible` does as nodes, with each escape highlighted. */
+export function markInvisible(text) {
   const fragment = new DocumentFragment();
   text.split(RUN_OF_INVISIBLE).forEach((part, index) => {
-    fragment.append(index % 2 ? element("mark", { title: "Invisible characters" }, spelled(part)) : part);
+    fragment.append(index % 2 ? element("mark", { title: "Invisible characters" }, escapeInvisible(part)) : part);
   });
   return fragment;
 }
@@ -37,9 +37,9 @@ export function argumentList(values) {
   for (const [name, value] of Object.entries(values)) {
     const shown =
       typeof value === "string"
-        ? element("q", { dir: "auto" }, marked(value))
-        : marked(JSON.stringify(value, null, 2));
-    list.append(element("dt", {}, marked(name)), element("dd", {}, shown));
+        ? element("q", { dir: "auto" }, markInvisible(value))
+        : markInvisible(JSON.stringify(value, null, 2));
+    list.append(element("dt", {}, markInvisible(name)), element("dd", {}, shown));
   }
   return list.hasChildNodes() ? list : element("p.faint", {}, "No arguments");
 }
