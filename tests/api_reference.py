@@ -30,7 +30,7 @@ _TOPICS = {
         "runner",
         "core.limits",
         "core.waiting",
-        "core.answers",
+        "core.approvals",
         "core.cancel",
         "core.spending",
         "context",

@@ -11,7 +11,7 @@ from tallyloop.config.preflight import PreflightError
 from tallyloop.config.request import RequestCache, build_request
 from tallyloop.config.retry import RetryPolicy
 from tallyloop.context.policy import ContextPolicy
-from tallyloop.core.answers import CallRef
+from tallyloop.core.approvals import CallRef
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.contexts import RunContext
 from tallyloop.core.documents import PdfSupport

@@ -6,7 +6,7 @@ from pdf_rig import pdf_bytes
 from service_rig import refusal, say, settled, shop_served
 
 import tallyloop as tl
-from tallyloop.loop import pdf_reading
+from tallyloop.loop.documents import pdf_reading
 from tallyloop.serve import RequestLimits
 from tallyloop.testing import ScriptedModel
 

@@ -16,7 +16,7 @@ import tallyloop as tl
 from tallyloop import Document, DocumentError, Session, UserMessage
 from tallyloop.convert import from_anthropic, from_openai, shared_length, to_anthropic, to_openai
 from tallyloop.frontend import MAX_DOCUMENT_BYTES, read_documents
-from tallyloop.loop import pdf_reading
+from tallyloop.loop.documents import pdf_reading
 from tallyloop.runner import Driver, ForeignSession, Guard, Inbox, InboxFull, Route
 from tallyloop.testing import ScriptedModel, call
 

@@ -301,7 +301,7 @@ class AgentConfig(Generic[Deps]):
             preflight.require_tools(active.executor, state, deciding=deciding)
         if limits is None:
             return
-        preflight.require_labels(limits, preflight.sure_labels(self.labels, state, resuming))
+        preflight.require_labels(limits, preflight.labels_for_caps(self.labels, state, resuming))
         if limits.bounds_cost:
             for agent in agents.values():
                 await preflight.require_price(with_defaults(agent.model, GenerativeModel), "model")

@@ -108,7 +108,7 @@ def read_agent_file(
 
 
 def _whole_config(variables: Mapping[str, Any]) -> AgentConfig | None:
-    """Other configurations in the file may be those of its sub-agents, so the name decides."""
+    """Return the file's `config` or `agent`. Any other configuration may be a sub-agent's."""
     for name in _WHOLE_CONFIG:
         if isinstance(value := variables.get(name), AgentConfig):
             return value

@@ -105,7 +105,10 @@ def hooks(value: Any) -> tuple[Hooks, ...]:
 
 
 def _require_hooks(value: Any) -> None:
-    """A hook that is misspelt would never be called, and what it guards would go unchecked."""
+    """Raise `ConfigError` unless `value` is a `Hooks` whose methods are all well formed.
+
+    A hook that is misspelt would never be called, and what it guards would go unchecked.
+    """
     if not isinstance(value, Hooks):
         raise ConfigError(
             "hooks must be instances of subclasses of Hooks, as in hooks=[MyHooks()], "

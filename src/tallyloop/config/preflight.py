@@ -61,7 +61,10 @@ def no_agent(name: str, *, is_active: bool) -> PreflightError:
 
 
 def require_deps(executor: MinimalExecutor) -> None:
-    """Without its `deps` a tool would fail, and that would use up a call that had been approved."""
+    """For an agent without `deps`, raise `PreflightError` if one of its tools needs them.
+
+    The tool would fail, and that would use up a call that had been approved.
+    """
     if name := first_that_needs_deps(executor):
         raise PreflightError(
             f"The tool {name} needs deps, and none were given.",
@@ -71,7 +74,7 @@ def require_deps(executor: MinimalExecutor) -> None:
         )
 
 
-def sure_labels(
+def labels_for_caps(
     given: Mapping[str, str] | None, state: AgentState, resuming: bool
 ) -> dict[str, str]:
     """Return the labels that may choose whose spending cap applies.
@@ -85,7 +88,7 @@ def sure_labels(
 
 
 def require_labels(limits: Limits, labels: Mapping[str, str]) -> None:
-    """A spending cap applies to the session's value of a label, so that label must be there."""
+    """Raise `PreflightError` unless `labels` has the label of each spending cap."""
     for cap in limits.caps:
         if cap.label not in labels:
             raise PreflightError(
@@ -99,7 +102,7 @@ def require_labels(limits: Limits, labels: Mapping[str, str]) -> None:
 async def require_price(
     model: GenerativeModel, setting: Literal["model", "fallback"] = "model"
 ) -> None:
-    """A limit on cost cannot be kept for a model whose price is unknown."""
+    """Raise `PreflightError` if the model's price, which a limit on cost needs, is unknown."""
     sample = Usage(input_tokens=1, output_tokens=1)
     if model.prices_loaded:
         cost = model.cost(sample)
@@ -116,7 +119,7 @@ async def require_price(
 
 
 def require_search_fee(model: GenerativeModel, offered: tuple[HostedTool, ...]) -> None:
-    """A limit on cost cannot be kept if searches have an unknown fee. Prices must be loaded."""
+    """Raise `ConfigError` if the model may search for an unknown fee. Prices must be loaded."""
     if most_searches(offered) and model.search_fee(1) is None:
         raise ConfigError(
             f"There is a limit on cost, but the fee of {spec_of(model)} for a web search is "
@@ -128,7 +131,7 @@ def require_search_fee(model: GenerativeModel, offered: tuple[HostedTool, ...]) 
 def require_hosted_tools(
     model: GenerativeModel, offered: tuple[HostedTool, ...], *, has_functions: bool
 ) -> None:
-    """The primary model must honour every hosted tool and option that it is given."""
+    """Raise `ConfigError` unless the model honours every hosted tool and option on offer."""
     _, unmet = fit(offered, model.hosted_support, has_functions=has_functions)
     if unmet:
         raise ConfigError(
@@ -138,7 +141,7 @@ def require_hosted_tools(
 
 
 def require_tools(executor: MinimalExecutor, state: AgentState, *, deciding: bool) -> None:
-    """Resuming without the tool of an open call would spend that call on an error result."""
+    """Raise `PreflightError` if the tool of an open call is lacking, as that call would fail."""
     called = {slot.call.name for slot in state.unsettled if deciding or not slot.waiting}
     if not called:
         return

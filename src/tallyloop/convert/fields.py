@@ -15,7 +15,7 @@ from tallyloop.core.messages import (
     Text,
 )
 from tallyloop.core.text import excerpt
-from tallyloop.loop.documents import problem_with_text
+from tallyloop.loop.documents.reading import problem_with_text
 from tallyloop.models.json_fields import Json
 
 _JSON_KINDS = {

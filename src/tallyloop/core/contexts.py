@@ -57,7 +57,7 @@ class RunContext(Generic[Deps_co]):
         return False
 
     def _report_progress(self, message: str, done: float | None, total: float | None) -> None:
-        """Only the loop's own subclass has anybody to tell."""
+        """Do nothing. The loop's own subclass emits an event here."""
 
 
 # The run whose call `ToolExecutor.needs_approval` is being asked about. It is not an argument of

@@ -1,4 +1,4 @@
-"""`Hooks`: the application's say on what enters a conversation, what runs, and what is answered."""
+"""`Hooks`: lets an application check what enters a conversation, what runs, and each answer."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar

@@ -3,8 +3,10 @@
 The functions here take valid schemas, as `schema_repair.repaired` returns them.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 from tallyloop.core import codec
 
@@ -110,6 +112,22 @@ def referent(root: Schema, reference: str) -> Schema:
         return without(root, "$defs")
     definition: Schema = root["$defs"][reference.removeprefix(DEFINITIONS)]
     return definition
+
+
+def at_pointer(document: object, fragment: str) -> object:
+    """Return what the JSON pointer in a URL's fragment stands for, or `None` if nothing.
+
+    Unlike the other functions here, this takes any decoded JSON.
+    """
+    target = document
+    for step in unquote(fragment).split("/")[1:]:
+        if isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list) and re.fullmatch("[0-9]{1,9}", step):
+            target = target[int(step)] if int(step) < len(target) else None
+        else:
+            return None
+    return target
 
 
 def alternatives(root: Schema, schema: Schema) -> list[Schema]:

@@ -7,10 +7,9 @@ a part of it that cannot be understood is taken to allow everything.
 
 from contextlib import suppress
 from typing import Any, TypeAlias
-from urllib.parse import unquote
 
 from tallyloop.core import codec
-from tallyloop.core.json_schema import UNIONS, Schema
+from tallyloop.core.json_schema import UNIONS, Schema, at_pointer
 
 # One way for a value to be valid: it must fit all of these schemas' own keywords.
 _Alternative: TypeAlias = tuple[Schema, ...]
@@ -156,14 +155,7 @@ class _SchemaReader:
         """Return what a JSON pointer into the root stands for, or `None` for other references."""
         if not isinstance(reference, str) or reference.split("/")[0] != "#":
             return None
-        target: Any = self._root
-        try:
-            for step in unquote(reference).split("/")[1:]:
-                name = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(name) if isinstance(target, list) else name]
-        except (LookupError, TypeError, ValueError):
-            return None
-        return target
+        return at_pointer(self._root, reference.removeprefix("#"))
 
 
 def _both(first: list[_Alternative], second: list[_Alternative]) -> list[_Alternative]:

@@ -111,7 +111,7 @@ def ends_in_quoted_call(text: str, tools: Sequence[ToolSpec]) -> bool:
 
 
 def _may_have_call(text: str, tools: Sequence[ToolSpec]) -> bool:
-    """Every form has one of these signs. They spare an ordinary answer all the patterns."""
+    """Look for the signs that every form has, so that an ordinary answer skips the patterns."""
     if not tools:
         return False
     return any(sign in text for sign in _SIGNS) or text.rstrip().endswith((")", "]"))
@@ -131,7 +131,7 @@ def _has_call(text: str, tools: Sequence[ToolSpec]) -> bool:
 
 
 def _is_json_call(text: str, tools: Sequence[ToolSpec]) -> bool:
-    """JSON inside a sentence is being talked about, so it must start a line or come last."""
+    """Look for a call as JSON that starts a line or comes last. Any other is only a mention."""
     if "{" not in text:
         return False
     if not (text.endswith(("}", "]", ">")) or re.search(r"(?m)^\[?\{", text)):
@@ -143,7 +143,7 @@ def _is_json_call(text: str, tools: Sequence[ToolSpec]) -> bool:
 
 
 def _is_python_call(text: str, tools: Sequence[ToolSpec]) -> bool:
-    """Such a call is the whole text, or else it is the last line and names its arguments."""
+    """Look for a call in Python: the whole text, or a last line that names its arguments."""
     called = re.fullmatch(_PYTHON_CALLS, text)
     last_line = text.rpartition("\n")[2]
     if called is None and re.match(r"[\w.-]++\((?:\w++\s*+=|\{)", last_line):
@@ -164,5 +164,5 @@ def _names_a_tool(names: list[str], tools: Sequence[ToolSpec]) -> bool:
 
 
 def _plain(name: str) -> str:
-    """A model may know a tool by a name in which other characters have become underscores."""
+    """Return a name with underscores for its other signs, as a model may have been sent it."""
     return re.sub(r"[^A-Za-z0-9]", "_", name)

@@ -98,7 +98,10 @@ def _after_empty(state: AgentState, replied: Replied) -> Verdict:
 
 
 def _after_cut(state: AgentState, replied: Replied) -> Verdict:
-    """Each call reasons afresh, so plain continuations would all end like this one."""
+    """Review a reply that hit the output cap, perhaps before it had got past its reasoning.
+
+    Each call reasons afresh, so plain continuations of such a reply would all end as it did.
+    """
     message = replied.message
     if message.text.strip() or has_resume_data(message):
         return Verdict(replied)
@@ -118,7 +121,7 @@ def _is_marked_empty(message: AssistantMessage) -> bool:
 
 
 def _is_valid(answer: str, parse: Callable[[str], object]) -> bool:
-    """A structured answer may look like a call, but it never has a call's markup around it."""
+    """Say whether text that looks like a call is a valid typed answer, with no call's markup."""
     if not answer.lstrip().startswith(("{", "```")):
         return False
     try:

@@ -38,7 +38,7 @@ def most_failures(state: AgentState) -> int | None:
 
 
 def repeated_failure(state: AgentState, latest: Round) -> Repeat | None:
-    """Return the call of the `latest` round that has failed most often, if that is worth a word.
+    """Return the call of the `latest` round that has failed most often, if that is often enough.
 
     A call that succeeded with something new, such as an edit between two runs of the tests, may
     have removed the cause. So the failures before it are not counted. `latest` must have a failure.
@@ -47,7 +47,7 @@ def repeated_failure(state: AgentState, latest: Round) -> Repeat | None:
     limit = most_failures(state) or _POINTED_OUT_AT
     rounds = latest_rounds(state, _LONGEST_CYCLE * max(limit, _POINTED_OUT_AT))
     successes = Counter(
-        _success(call, result)
+        _result_key(call, result)
         for each in rounds
         for call, result in each
         if result.status is ToolStatus.OK
@@ -55,12 +55,12 @@ def repeated_failure(state: AgentState, latest: Round) -> Repeat | None:
     failures: Counter[tuple[str, str]] = Counter()
     for each in rounds:
         failures.update(
-            {_same(call) for call, result in each if result.status is not ToolStatus.OK}
+            {_call_key(call) for call, result in each if result.status is not ToolStatus.OK}
         )
-        if any(successes[_success(call, result)] == 1 for call, result in each):
+        if any(successes[_result_key(call, result)] == 1 for call, result in each):
             break
-    call = max(failing, key=lambda call: failures[_same(call)])
-    count = failures[_same(call)]
+    call = max(failing, key=lambda call: failures[_call_key(call)])
+    count = failures[_call_key(call)]
     return Repeat(call, count) if count >= min(limit, _POINTED_OUT_AT) else None
 
 
@@ -82,10 +82,11 @@ def tool_out_of_retries(state: AgentState, latest: Round, specs: Iterable[ToolSp
     return None
 
 
-def _same(call: ToolCall) -> tuple[str, str]:
+def _call_key(call: ToolCall) -> tuple[str, str]:
     """Return what two calls share if one repeats the other."""
     return call.name, call.raw_arguments or json.dumps(call.arguments, sort_keys=True)
 
 
-def _success(call: ToolCall, result: ToolResult) -> tuple[object, ...]:
-    return (*_same(call), result.status, result.text)
+def _result_key(call: ToolCall, result: ToolResult) -> tuple[object, ...]:
+    """Return what two calls share if one repeats the other and has the same result."""
+    return (*_call_key(call), result.status, result.text)

@@ -19,6 +19,7 @@ from tallyloop.core.json_schema import (
     NEED_EXACT_PARTS,
     ONE_SCHEMA,
     Schema,
+    at_pointer,
     has_type,
     types_in,
     with_note,
@@ -247,15 +248,7 @@ class _Repair:
         document, _, fragment = reference.partition("#")
         if fragment and not fragment.startswith("/"):
             return self._labelled.get(f"#{fragment}")
-        target: Any = self._labelled.get(document) if document else self._root
-        for step in unquote(fragment).split("/")[1:]:
-            if isinstance(target, list) and re.fullmatch("[0-9]{1,9}", step):
-                target = target[int(step)] if int(step) < len(target) else None
-            elif isinstance(target, dict):
-                target = target.get(step.replace("~1", "/").replace("~0", "~"))
-            else:
-                return None
-        return target
+        return at_pointer(self._labelled.get(document) if document else self._root, fragment)
 
     @cached_property
     def _labelled(self) -> dict[str, Schema]:

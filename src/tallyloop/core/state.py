@@ -229,7 +229,7 @@ class Slot(Value, frozen=True):
         spent: What the agents inside it have used.
         interruptions: How often a crash or a cancelled task has cut it off. A sub-agent that makes
             progress between those is counted afresh.
-        checked: Whether `before_tool` has had its say, though the call has not been started.
+        checked: Whether its arguments have passed `before_tool`, which is then not asked again.
         unedited: The arguments that an approver replaced with others.
     """
 

@@ -29,7 +29,7 @@ from tallyloop.frontend.json_text import decode_json, encode_json
 from tallyloop.frontend.runs import WITHHELD_URL, blocked_reason
 from tallyloop.frontend.specs import absolute_spec, keys_optional, provider_of
 from tallyloop.loop.checks import checked_input
-from tallyloop.loop.documents import read_documents
+from tallyloop.loop.documents.reading import read_documents
 from tallyloop.loop.ids import new_id
 from tallyloop.store.search import searchable
 

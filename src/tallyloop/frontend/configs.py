@@ -9,8 +9,8 @@ from tallyloop.config.components import Components
 from tallyloop.core.events import Event
 from tallyloop.core.messages import UserMessage
 from tallyloop.core.protocols import GenerativeModel
-from tallyloop.loop.document_fit import require_a_model_for
-from tallyloop.loop.documents import read_documents
+from tallyloop.loop.documents.fitting import require_a_model_for
+from tallyloop.loop.documents.reading import read_documents
 
 
 def models_of(config: AgentConfig) -> list[GenerativeModel]:

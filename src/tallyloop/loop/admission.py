@@ -57,7 +57,7 @@ if hasattr(os, "register_at_fork"):  # A child must not start with this taken.
 
 
 class Admission:
-    """Gets one request past every bound above it.
+    """Sets room aside for one request, in its own run's budget and in those of the runs above.
 
     Args:
         runtime: The working parts of the agent that sends it.
@@ -236,7 +236,7 @@ class Admission:
         return caps[max(first_too_high - 1, 0)]
 
     def _possible_output_caps(self, input_tokens: int) -> range:
-        """A cap that the user has set on the model is never lowered, so it is the only choice."""
+        """Return the output caps to choose from. One that the user has set is the only choice."""
         model, window = self._model, self._window
         if model.max_output_tokens:
             return range(model.max_output_tokens, model.max_output_tokens + 1)
@@ -247,10 +247,12 @@ class Admission:
         return range(min(_SHORTEST_REPLY, longest), longest + 1)
 
     def _most_for(self, input_tokens: int, output_tokens: int) -> Amount:
+        """Return the most tokens and cost that a call of this size can come to."""
         usd = self._model.highest_cost(input_tokens, output_tokens) if self._priced else None
         return Amount(input_tokens + output_tokens, (to_cost(usd) if usd else 0) + self._search_fee)
 
     def _objection(self, input_tokens: int, output_tokens: int) -> str | None:
+        """Say which limit a call of this size could pass, given what has been spent, if any."""
         amount = self._most_for(input_tokens, output_tokens)
         for budget, limits in self._bounds:
             if reason := budget.objection(limits, amount):

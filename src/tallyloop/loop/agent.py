@@ -14,9 +14,9 @@ from tallyloop.config import checks
 from tallyloop.config.agent_config import AgentConfig, configured
 from tallyloop.config.checks import Sink
 from tallyloop.config.keywords import KeywordOnlySettings
-from tallyloop.core import answers, decide
+from tallyloop.core import approvals, decide
 from tallyloop.core import records as r
-from tallyloop.core.answers import CallRef
+from tallyloop.core.approvals import CallRef
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.contexts import RunContext, ToolContext
 from tallyloop.core.errors import Blocked, Cancelled, ConfigError, StateError
@@ -38,6 +38,7 @@ from tallyloop.core.usage import Totals
 from tallyloop.core.waiting import Decision
 from tallyloop.loop.agent_history import AgentHistory
 from tallyloop.loop.agent_settings import AgentSettings
+from tallyloop.loop.approvals import check_edit, records_of_decisions
 from tallyloop.loop.attached import AttachedHost, Reserve
 from tallyloop.loop.call_cost import price_open_call
 from tallyloop.loop.checks import (
@@ -47,7 +48,6 @@ from tallyloop.loop.checks import (
     require_tool_context,
 )
 from tallyloop.loop.children import child_trace, run_inside
-from tallyloop.loop.deciding import check_edit, records_of_decisions
 from tallyloop.loop.host import Host, NullHost, require_host
 from tallyloop.loop.ids import new_id
 from tallyloop.loop.inputs import NO_SUBMISSION, NextSubmission, input_records
@@ -300,7 +300,7 @@ class Agent(AgentHistory, AgentSettings):
         """Let these calls run, or if none is named, all that wait. See `Session.approve`."""
         require_decider(by)
         edit = None if arguments is None else checked_arguments(arguments)
-        decisions = answers.approvals(self.state, calls, edit, by)
+        decisions = approvals.approved(self.state, calls, edit, by)
         if decisions and edit is not None:
             await check_edit(self._runtime, decisions[0].call, edit)
         await self.decide(*decisions)
@@ -308,7 +308,7 @@ class Agent(AgentHistory, AgentSettings):
     async def deny(self, *calls: CallRef, reason: str = "", by: str | None = None) -> None:
         """Close these calls, or all that wait for approval. The model reads the reason."""
         require_decider(by)
-        await self.decide(*answers.denials(self.state, calls, reason, by))
+        await self.decide(*approvals.denied(self.state, calls, reason, by))
 
     async def supply(
         self, call: CallRef, content: Content, *, error: bool = False, by: str | None = None
@@ -323,10 +323,10 @@ class Agent(AgentHistory, AgentSettings):
         """
         require_decider(by)
         status = ToolStatus.ERROR if error else ToolStatus.OK
-        result = ToolResult(content, answers.id_of(call), status)
+        result = ToolResult(content, approvals.id_of(call), status)
         check_size(result)
         is_rewritten = self._runtime.components.hooks.see_results
-        await self.decide(*answers.supplied(self.state, result, by, is_rewritten=is_rewritten))
+        await self.decide(*approvals.supplied(self.state, result, by, is_rewritten=is_rewritten))
 
     async def decide(self, *decisions: Decision) -> None:
         """Record and save decisions on waiting calls, all of them or none. Results pass hooks."""

@@ -21,7 +21,7 @@ from tallyloop.loop.checks import (
     check_content,
     checked_messages,
 )
-from tallyloop.loop.documents import read_history
+from tallyloop.loop.documents.reading import read_history
 from tallyloop.loop.gate import LoopGate
 from tallyloop.loop.inputs import NO_SUBMISSION, input_records
 from tallyloop.loop.journal import Journal

@@ -1,28 +1,22 @@
 """One tool batch: its calls run side by side, and each result is saved as it arrives."""
 
 import asyncio
-from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tallyloop.core import answer_tool, decide
+from tallyloop.core import decide
 from tallyloop.core import records as r
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.contexts import RunContext, ToolContext
 from tallyloop.core.errors import Cancelled, CheckpointError
 from tallyloop.core.events import ToolStarted
-from tallyloop.core.hooks import NO_HOOKS
-from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec, ToolStatus
-from tallyloop.core.output import ANSWER_TOOL
-from tallyloop.core.protocols import ContextGuard, ToolExecutor
-from tallyloop.core.state import AgentState, Phase, Slot
+from tallyloop.core.messages import ToolCall, ToolResult, ToolStatus
+from tallyloop.core.state import Phase, Slot
 from tallyloop.loop.batch_plan import BatchPlan
 from tallyloop.loop.children import ToolUnfinished
 from tallyloop.loop.cleanup import WRITE_WAIT_SECONDS, wait_despite_cancellation
 from tallyloop.loop.mailbox import Mailbox
-from tallyloop.loop.prefix import as_offered
 from tallyloop.loop.run_context import CallContext, ParentCalls
 from tallyloop.loop.runtime import Runtime
 from tallyloop.loop.tool_run import ToolRun
@@ -48,21 +42,6 @@ class _Running(NamedTuple):
     cancel: CancelToken
 
 
-class _PolicyTools(ToolExecutor):
-    """Runs the calls of a context policy's own tools."""
-
-    def __init__(self, policy: ContextGuard, state: AgentState) -> None:
-        self._policy = policy
-        self._state = state
-
-    @property
-    def specs(self) -> Sequence[ToolSpec]:
-        return ()
-
-    async def execute(self, call: ToolCall, context: ToolContext) -> ToolResult:
-        return await asyncio.to_thread(self._policy.run_tool, call, self._state)
-
-
 class _Wave:
     """Runs side by side those open calls that can start now.
 
@@ -73,7 +52,6 @@ class _Wave:
         self._runtime = runtime
         self._journal = runtime.journal
         self._effect_number = runtime.journal.state.effect.number
-        self._components = runtime.components
         self._plan = BatchPlan(runtime, cancel)
         self._running: dict[str, _Running] = {}
         self._parent_calls: ParentCalls | None = None
@@ -149,21 +127,11 @@ class _Wave:
 
     async def _run(self, run: ToolRun, context: ToolContext) -> None:
         """Run one call, and post what came of it however it ends."""
-        components, call, catalogue = self._components, run.call, self._plan.catalogue
         try:
-            if call.name not in self._plan.built_in:
-                await run.perform(components.executor, components.hooks, context)
-            elif catalogue and call.name == catalogue.search_tool.name:
-                search = catalogue.executor(partial(as_offered, components.advertiser))
-                await run.perform(search, NO_HOOKS, context)
-            elif components.policy and call.name != ANSWER_TOOL:
-                policy_tools = _PolicyTools(components.policy, self._journal.state)
-                await run.perform(policy_tools, NO_HOOKS, context)
-            else:
-                answers = answer_tool.AnswerTool(self._runtime.parse_answer)
-                await run.perform(answers, NO_HOOKS, context)
+            executor, hooks = self._plan.executor_and_hooks(run.call)
+            await run.perform(executor, hooks, context)
         finally:
-            unfinished = run.deferred or self._unfinished(call)
+            unfinished = run.deferred or self._unfinished(run.call)
             self._post(run, "it was stopped while it was running", unfinished)
 
     def _post(self, run: ToolRun, reason: str, unfinished: ToolUnfinished | None = None) -> None:
@@ -178,14 +146,14 @@ class _Wave:
         return None
 
     def _begin_grace_period(self) -> None:
-        """The run has been cancelled. Ask each tool to stop, and give it a little time to."""
+        """Ask each running tool to stop, and give it `cancel_grace` seconds to return."""
         grace = self._runtime.config.cancel_grace
         for running in self._running.values():
             running.cancel.cancel()
             self._give_up_after(grace, running.run, "the run was cancelled while it was running")
 
     async def _let_running_calls_return(self, cancel: CancelToken) -> None:
-        """Our own task has been cancelled. The tools get their grace, and their results are saved.
+        """When our own task is cancelled, give the tools time to return, and save their results.
 
         The run is left as a crash would leave it, so calls that do not return are recovered later.
         """
@@ -233,6 +201,7 @@ class _Wave:
             self._settle(self._results.popleft(), cancel)
 
     def _settle(self, result: ToolResult | ToolUnfinished, cancel: CancelToken) -> None:
+        """Take what was posted for a call, which then no longer counts as running."""
         running = self._running.pop(result.call_id, None)
         if running is None:
             return  # Another result for this call came first.
@@ -249,18 +218,8 @@ class _Wave:
             left_as_if_crashed = self._task_cancelled and not cancel.cancelled
             if left_as_if_crashed and _may_have_been_cut_short(slot, result):
                 return  # Recovery decides whether it is run again.
-            if slot.interruptions:
-                result = decide.after_interruption(slot.call, result)
-            if running.run.blocked is not None:
-                journal.record(*decide.blocking(journal.state, running.run.blocked))
-            elif result.status is ToolStatus.OK and (
-                agent := self._plan.spec_of(slot.call).handoff
-            ):
-                journal.record(r.HandoffMade(agent, self._runtime.output_after_handoff(agent)))
             pause = slot.pause_if_unknown and not cancel.cancelled
-            settling = decide.settlement(journal.state, result, pause_if_unknown=pause)
-            trail = running.run.trail
-            journal.record(trail.noted_on(settling) if trail else settling)
+            self._record_result(running.run, slot, result, pause_if_unknown=pause)
             if is_overdue and running.run.result is None and not pause:
                 self._close_queued_calls()
         elif result.pending:
@@ -270,8 +229,24 @@ class _Wave:
         if not self._running:
             journal.end_or_announce(cancel)
 
+    def _record_result(
+        self, run: ToolRun, slot: Slot, result: ToolResult, *, pause_if_unknown: bool
+    ) -> None:
+        """Record a call's result, after any handoff or end of the run that comes with it."""
+        journal = self._journal
+        if slot.interruptions:
+            result = decide.after_interruption(slot.call, result)
+        next_agent = self._plan.spec_of(slot.call).handoff
+        if run.blocked is not None:
+            journal.record(*decide.blocking(journal.state, run.blocked))
+        elif next_agent and result.status is ToolStatus.OK:
+            output = self._runtime.output_after_handoff(next_agent)
+            journal.record(r.HandoffMade(next_agent, output))
+        settling = decide.settlement(journal.state, result, pause_if_unknown=pause_if_unknown)
+        journal.record(run.trail.noted_on(settling) if run.trail else settling)
+
     def _close_queued_calls(self) -> None:
-        """A call that was given up may still be running, so none could be sure to run after it."""
+        """Close the calls that had to follow one which was given up, and may still be running."""
         journal = self._journal
         for slot in journal.state.unsettled:
             if not slot.starts and not slot.pending:
@@ -285,7 +260,10 @@ class _Wave:
 
 
 def _may_have_been_cut_short(slot: Slot, result: ToolResult) -> bool:
-    """An idempotent tool that fails once asked to stop is better run again than believed."""
+    """Say whether a result may only show that the tool was asked to stop.
+
+    An idempotent tool can safely be run again, so any failure of one is taken that way.
+    """
     if slot.idempotent:
         return result.status is not ToolStatus.OK
     return result.status is ToolStatus.UNKNOWN

@@ -1,24 +1,33 @@
 """Decides what becomes of each open call of a batch: it starts, waits, closes or is queued."""
 
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+
 from msgspec.structs import replace
 
 from tallyloop.config.preflight import PreflightError
 from tallyloop.core import decide
 from tallyloop.core import records as r
+from tallyloop.core.answer_tool import AnswerTool
 from tallyloop.core.cancel import CancelToken
-from tallyloop.core.contexts import APPROVAL_CONTEXT
+from tallyloop.core.contexts import APPROVAL_CONTEXT, ToolContext
 from tallyloop.core.detach import detached_call
 from tallyloop.core.errors import Blocked, HookError, Retry
+from tallyloop.core.hooks import NO_HOOKS, HookMethods
 from tallyloop.core.json_strings import decode_json_strings
 from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec, ToolStatus
-from tallyloop.core.state import Slot
+from tallyloop.core.output import ANSWER_TOOL
+from tallyloop.core.protocols import ContextGuard, ToolExecutor
+from tallyloop.core.state import AgentState, Slot
 from tallyloop.core.waiting import Wait
 from tallyloop.loop import hooks
+from tallyloop.loop.prefix import as_offered
 from tallyloop.loop.run_context import LiveRunContext
 from tallyloop.loop.runtime import LOG, Runtime
 from tallyloop.loop.tool_run import checked_result
 
-# A call of a tool that nobody has heard of still goes to the executor, which words the error.
+# A call of an unknown tool still goes to the executor, which words the error.
 _UNKNOWN_TOOL = ToolSpec("", "", {})
 
 
@@ -30,8 +39,23 @@ class _EndsRun(Exception):
         self.reason = reason
 
 
+class _PolicyTools(ToolExecutor):
+    """Runs the calls of a context policy's own tools."""
+
+    def __init__(self, policy: ContextGuard, state: AgentState) -> None:
+        self._policy = policy
+        self._state = state
+
+    @property
+    def specs(self) -> Sequence[ToolSpec]:
+        return ()
+
+    async def execute(self, call: ToolCall, context: ToolContext) -> ToolResult:
+        return await asyncio.to_thread(self._policy.run_tool, call, self._state)
+
+
 class BatchPlan:
-    """The next moves for the open calls of the latest reply. None of them is running.
+    """What is to be done next with each open call of the latest reply, while none is running.
 
     Attributes:
         built_in: The tools that are not the executor's, and that no hook sees, by name. They
@@ -49,6 +73,7 @@ class BatchPlan:
         self._cancel = cancel
         self._state = state
         self._effect_number = self._state.effect.number
+        self._components = components
         self._executor = components.executor
         self._before_tool = components.hooks.before_tool
         self._specs = components.executor_specs()
@@ -73,6 +98,7 @@ class BatchPlan:
             ]
 
     async def _intent_in_order(self) -> list[r.Record]:
+        """Decide on each call in the model's order, since one may have to follow those before."""
         intent: list[r.Record] = []
         # These are about the calls before the one in hand that will still lack a result.
         any_open = any_sequential = False
@@ -96,6 +122,7 @@ class BatchPlan:
         return intent
 
     def _why_no_handoff(self, slot: Slot, agent: str, follows_another: bool) -> str:
+        """Return why a call of a handoff tool must not run, or "" if it may."""
         if slot.starts:
             return ""
         if follows_another:
@@ -213,6 +240,17 @@ class BatchPlan:
                 return replace(advertised, idempotent=False)
         return _UNKNOWN_TOOL
 
+    def executor_and_hooks(self, call: ToolCall) -> tuple[ToolExecutor, HookMethods]:
+        """Return what runs a call, and the hooks that see its result."""
+        components, catalogue = self._components, self.catalogue
+        if call.name not in self.built_in:
+            return components.executor, components.hooks
+        if catalogue and call.name == catalogue.search_tool.name:
+            return catalogue.executor(partial(as_offered, components.advertiser)), NO_HOOKS
+        if components.policy and call.name != ANSWER_TOOL:
+            return _PolicyTools(components.policy, self._runtime.journal.state), NO_HOOKS
+        return AnswerTool(self._runtime.parse_answer), NO_HOOKS
+
     def _context(self) -> LiveRunContext:
         return LiveRunContext(self._runtime, self._cancel)
 
@@ -223,7 +261,7 @@ class BatchPlan:
         return any(offered.name == name for offered in self._state.prefix.tools)
 
     async def _is_available(self, slot: Slot, spec: ToolSpec) -> bool:
-        """A conditional tool must have been on offer, and must still be enabled."""
+        """Say whether a conditional tool was on offer in the request, and is still enabled."""
         if not self._was_offered(spec.name):
             return False
         with self._cancel.interrupting():
@@ -242,6 +280,7 @@ class BatchPlan:
                 ) from error
 
     def _refusal(self, call: ToolCall) -> ToolResult | None:
+        """Return the error result for a call that its executor could never run, if this is one."""
         if not self._executor_lists(call):
             return None
         try:

@@ -107,6 +107,7 @@ class Call:
         room: int | None,
         row_fields: dict[str, Any],
     ) -> AssistantMessage | None:
+        """Open the row, have the model generate, and close the row. The waits are over by now."""
         runtime, journal = self._runtime, self._journal
         if runtime.suspended:  # That may have happened at any `await` since the step began.
             raise Suspended("The run was suspended. Resume it to go on.")

@@ -60,7 +60,7 @@ async def wait_despite_cancellation(wait: Callable[[], Awaitable[object]], secon
 
 
 def _shield_from_anyio() -> AbstractContextManager[object]:
-    """We do not depend on anyio. If nothing has imported it, it cannot be cancelling this task."""
+    """Return a scope that anyio cannot cancel. It is no dependency, so it may not be imported."""
     anyio = sys.modules.get("anyio")
     if anyio is None:
         return nullcontext()

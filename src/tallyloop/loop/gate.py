@@ -22,7 +22,7 @@ from tallyloop.core.usage import SUMMARY
 from tallyloop.core.window import Window
 from tallyloop.loop.budget import OverBudget
 from tallyloop.loop.call import Call, is_cancellation
-from tallyloop.loop.documents import read_documents
+from tallyloop.loop.documents.reading import read_documents
 from tallyloop.loop.prefix import current_prefix
 from tallyloop.loop.runtime import LOG, Runtime
 from tallyloop.loop.waits import WaitTooLong
@@ -69,6 +69,7 @@ class LoopGate(RequestGate):
         runtime.journal.apply_limits(runtime.config.limits)
 
     def _change_prefix(self, prefix: PromptPrefix) -> None:
+        """Record a new prefix, and warn once if the system prompt is new on every turn."""
         before = self.state
         self.record(r.PrefixChanged(prefix))
         if before.system_changes.is_constant or not self.state.system_changes.is_constant:
@@ -84,7 +85,7 @@ class LoopGate(RequestGate):
             )
 
     def _check_hosted_tools(self, prefix: PromptPrefix) -> None:
-        """What the model cannot honour is an error, unless it is only a fallback."""
+        """Refuse a hosted tool that the model cannot honour, or for a fallback only warn of it."""
         model, offered, has_functions = self.model, prefix.hosted_tools, bool(prefix.tools)
         if not self.is_fallback:
             preflight.require_hosted_tools(model, offered, has_functions=has_functions)
@@ -131,7 +132,8 @@ class LoopGate(RequestGate):
     async def summarise(self, request: Request, model: GenerativeModel) -> AssistantMessage | None:
         # A summary that fails is no reason to stop. A cancellation, a failed save or a budget is.
         call = Call(self._runtime, with_defaults(model, GenerativeModel))
-        # If the reply needs this very model, to prune rather than wait would lose text for nothing.
+        # Without a summary the policy prunes, which loses text. That spares no wait if the reply
+        # must then wait for this same model.
         is_needed_next = self._in_generation and unwrapped(model) is unwrapped(self.model)
         may_prune = self.has_fallback or not is_needed_next
         try:
@@ -147,7 +149,7 @@ class LoopGate(RequestGate):
         if call.error and is_cancellation(call.error):
             raise call.error
         if isinstance(call.error, ModelError) and call.error.kind is ErrorKind.SAFETY:
-            raise call.error  # To prune and go on would be to evade it.
+            raise call.error  # Going on without a summary would evade the safety stop.
         return reply
 
     def warn_once(self, topic: str, message: str) -> None:

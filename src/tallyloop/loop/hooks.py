@@ -18,13 +18,15 @@ from tallyloop.core.hooks import HookMethods, Method
 from tallyloop.core.messages import Text, ToolCall, ToolResult, ToolStatus, UserMessage
 from tallyloop.core.records import Record, ToolSettled
 from tallyloop.loop.checks import checked_arguments, checked_input
-from tallyloop.loop.documents import read_documents, with_documents_read
-from tallyloop.loop.hooked_documents import through_text_hook
+from tallyloop.loop.documents.reading import read_documents, with_documents_read
+from tallyloop.loop.documents.text_hooks import through_text_hook
 from tallyloop.loop.runtime import LOG
 
 
 class HookTrail:
-    """Which hooks have had a hand in one thing. A replay needs that, as the original is not kept.
+    """Which hooks have changed one input, result or answer.
+
+    A replay needs that, because the original is not kept.
 
     Attributes:
         changed_by: The names of those that changed it, or that raised or never returned.

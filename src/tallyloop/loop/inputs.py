@@ -11,8 +11,8 @@ from tallyloop.core.errors import AgentInteractionError, Blocked, DocumentError,
 from tallyloop.core.messages import Message, SystemMessage, ToolResult, UserMessage
 from tallyloop.loop import hooks
 from tallyloop.loop.checks import checked_input, checked_messages
-from tallyloop.loop.document_fit import require_a_model_for
-from tallyloop.loop.documents import read_documents, with_documents_read
+from tallyloop.loop.documents.fitting import require_a_model_for
+from tallyloop.loop.documents.reading import read_documents, with_documents_read
 from tallyloop.loop.run_context import InputContext, LiveRunContext
 from tallyloop.loop.runtime import Runtime
 

@@ -17,7 +17,7 @@ from tallyloop.core.messages import (
 from tallyloop.core.rounds import latest_rounds
 from tallyloop.core.text import excerpt
 from tallyloop.loop.answering import record_final_result
-from tallyloop.loop.document_fit import fit_documents
+from tallyloop.loop.documents.fitting import fit_documents
 from tallyloop.loop.filtering import filter_history
 from tallyloop.loop.gate import LoopGate
 from tallyloop.loop.inputs import take_steering

@@ -26,7 +26,7 @@ from tallyloop.core.messages import (
     UserMessage,
 )
 from tallyloop.core.protocols import spec_of
-from tallyloop.loop.document_fit import is_blamed_on_input
+from tallyloop.loop.documents.fitting import is_blamed_on_input
 from tallyloop.loop.gate import LoopGate
 from tallyloop.loop.runtime import Runtime
 from tallyloop.loop.waits import WaitTooLong, interruptible, plan_wait, share_back_off

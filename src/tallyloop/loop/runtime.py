@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tallyloop.config.agent_config import AgentConfig
 from tallyloop.config.components import Components
-from tallyloop.config.preflight import PreflightError, no_agent, sure_labels
+from tallyloop.config.preflight import PreflightError, labels_for_caps, no_agent
 from tallyloop.config.request import RequestCache
 from tallyloop.core import output
 from tallyloop.core import records as r
@@ -39,9 +39,10 @@ class Runtime:
 
     Attributes:
         given: The configuration that the agent was given.
-        components: That of the agent that has the conversation, ready to be called. A step reads
-            it afresh for each call, so a change applies from the next one.
-        config: The same as plain settings. Until a handoff, it is `given`.
+        config: The configuration of the agent that has the conversation. Until a handoff, it is
+            `given`.
+        components: `config` in the form that the loop calls. A step reads it afresh for each call,
+            so a change applies from the next one.
         journal: The state, and what is not yet saved.
         budget: What the run has spent and has set aside.
         cache: The work that the conversation's requests share.
@@ -49,9 +50,9 @@ class Runtime:
         checkpoint: The user's own callback for each save.
         parent: The tool call that this agent runs inside, if any.
         run_parser: The parser for a type of answer that was given to one run alone.
-        listeners: Those that get this agent's events besides its sink, such as a stream.
-        followers: Those that get its events and its sub-agents', uncopied, to show to end users.
-            They get no deltas of a reply that `on_answer` may yet change or refuse.
+        listeners: Functions that get this agent's events besides its sink, such as a stream's.
+        followers: Functions that show its events, and its sub-agents', to end users. They get
+            the events uncopied, and no deltas of a reply that `on_answer` may yet change or refuse.
         suspension: Once it is cancelled, no further effect starts.
         after_handoff: Changes the configuration of each agent that the conversation is handed to.
         warned: The topic and model of each context warning that has been given.
@@ -98,7 +99,7 @@ class Runtime:
         self.components, self.config = components, components.config
 
     def components_of(self, agent: str) -> Components:
-        """Return those of an agent that handoffs reach. Raises `PreflightError` if none does."""
+        """Return the components of an agent that handoffs reach, or raise `PreflightError`."""
         config = self.given.agents().get(agent)
         if config is None:
             raise no_agent(agent, is_active=False)
@@ -140,7 +141,7 @@ class Runtime:
         limits = config.limits or (state.run.limits if resuming else self.host.default_limits)
         require_caps_kept(limits, self.host)
         if limits and limits.is_budget:
-            labels = sure_labels(config.labels, state, resuming)
+            labels = labels_for_caps(config.labels, state, resuming)
             if self.parent:
                 labels |= self.parent.runtime.labels()
             config = config.replace(limits=limits, labels=labels)
@@ -177,10 +178,10 @@ class Runtime:
         return None if above is None else above.for_subagent()
 
     def note_lack_of_deps(self) -> None:
-        """Hear that a function has read `deps`, and that there are none. Only a replay cares."""
+        """Called when a function reads `deps` and there are none. A replay overrides this."""
 
     def note_read_of_history(self) -> None:
-        """Hear that a function has read the history. Only a replay cares."""
+        """Called when a function reads the history. A replay overrides this."""
 
     def bounds(self) -> list[Bound]:
         """Return the budgets that the next request must fit: this run's, and those above it."""
@@ -256,7 +257,7 @@ class ParentCall:
     """A running tool call, as the agents inside it see it.
 
     Attributes:
-        runtime: That of the agent that made the call.
+        runtime: The working parts of the agent that made the call.
         id: The call's id.
         idempotent: Whether the call is run again after a crash or a pause.
         spending: What the agents inside it have spent.

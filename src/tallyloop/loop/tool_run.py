@@ -25,7 +25,7 @@ from tallyloop.core.waiting import Pending, Wait
 from tallyloop.loop import hooks
 from tallyloop.loop.checks import checked_arguments
 from tallyloop.loop.children import ToolUnfinished
-from tallyloop.loop.documents import with_documents_read
+from tallyloop.loop.documents.reading import with_documents_read
 
 LOG = logging.getLogger("tallyloop.tools")
 
@@ -39,7 +39,7 @@ class ToolRun:
             hooks have yet to see, and never denies that the tool has run.
         blocked: The reason, if a hook or the tool has asked to end the whole run.
         deferred: What the call waits for, if its tool has raised `Defer`.
-        trail: The hooks that have had a hand in `result`, if there are any to see it.
+        trail: Which hooks have changed `result`. It is `None` if no hook sees results.
     """
 
     def __init__(self, call: ToolCall) -> None:

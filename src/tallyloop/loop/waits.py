@@ -234,6 +234,6 @@ class Permit:
             throttle.reclaim()
 
     async def _announce(self, event: RequestDelayed) -> None:
-        """This saves too, so that a summary that was just paid for is not at risk in the wait."""
+        """Save and announce the wait, so that a crash during it loses no summary that was made."""
         self._runtime.journal.emit_once_saved(event)
         await self._runtime.journal.save()

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Self
 
 from tallyloop import feed
-from tallyloop.core.answers import CallRef
+from tallyloop.core.approvals import CallRef
 from tallyloop.core.errors import ConfigError, StoreError
 from tallyloop.core.messages import Message, ToolSpec, UserMessage
 from tallyloop.core.text import require_name

@@ -54,7 +54,7 @@ def stream_sync(
 def _read_from_thread(
     stream: Callable[[CancelToken], AsyncGenerator[Event, None]], cancel: CancelToken | None
 ) -> Generator[Event, None, None]:
-    """The run has a thread, so that a slow reader holds up no save, timeout or other session."""
+    """Yield the events of a run in another thread, which a slow reader therefore cannot stall."""
     unread: SimpleQueue[Event | BaseException | None] = SimpleQueue()
     stop = CancelToken()
 

@@ -10,7 +10,7 @@ from tallyloop.config.checks import Model
 from tallyloop.config.keywords import SessionSettings
 from tallyloop.config.preflight import no_model
 from tallyloop.core import decide
-from tallyloop.core.answers import CallRef, id_of
+from tallyloop.core.approvals import CallRef, id_of
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.contexts import Deps, ToolContext
 from tallyloop.core.errors import ConfigError, InputError, StateError, UnknownSession
@@ -25,7 +25,7 @@ from tallyloop.core.usage import CallRow
 from tallyloop.core.waiting import Pending
 from tallyloop.loop.agent import Agent
 from tallyloop.loop.checks import checked_messages, require_tool_context
-from tallyloop.loop.documents import read_history
+from tallyloop.loop.documents.reading import read_history
 from tallyloop.loop.ids import new_id, now_ms
 from tallyloop.session.blocking import blocking, run_sync, stream_sync
 from tallyloop.session.operation import Operation, streamed
@@ -257,7 +257,7 @@ class Session:
             raise no_model(f"Session {self.id}")
 
     async def _stored_state(self) -> AgentState:
-        """A session that has a model may be new. One without must exist."""
+        """Return the state that the store has. A session with a model may be new, and so empty."""
         try:
             return await stored_state(self.store, self.id)
         except UnknownSession:

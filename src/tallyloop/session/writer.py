@@ -261,6 +261,7 @@ class SessionWriter(Host):
             yield agent
 
     async def _open(self, *, create: bool, with_tools: bool) -> None:
+        """Take the lease, catch up with the store, recover, and open the tools if asked to."""
         self.is_unread = False
         try:
             async with self.store:
@@ -281,6 +282,7 @@ class SessionWriter(Host):
             raise
 
     async def _close(self, *, save: bool = True) -> None:
+        """Save what is unsaved, leave the session cheap to open again, and release the lease."""
         lease = self._lease
         if lease is None:
             return
@@ -338,7 +340,10 @@ class SessionWriter(Host):
             self.adopt(wait_for(lambda: self._reopening.read(self.agent.request_cache)))
 
     async def _recover(self) -> None:
-        """Recover sub-agents too. They may never run again, and what they spent counts already."""
+        """Settle what a crash left open, here and in sub-agents.
+
+        A sub-agent may never run again, and yet what it has spent counts toward this run.
+        """
         await self.agent.recover_interrupted()
         for slot in self.agent.state.unsettled:
             # A call that is to be run again may have a sub-agent, whose session has the call's id.

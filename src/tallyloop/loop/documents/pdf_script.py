@@ -70,7 +70,7 @@ def _with_page_numbers(texts: list[str | None]) -> str:
 
 
 def _form_fields(reader: PdfReader) -> Iterator[str]:
-    """What has been filled in on a form is no part of any page's text."""
+    """Yield what has been filled in on a form, which is no part of any page's text."""
     with suppress(Exception):  # The pages are of use even if the form is damaged.
         for name, field in (reader.get_fields() or {}).items():
             if field.value and field.field_type != "/Sig":

@@ -1,4 +1,4 @@
-"""Checks an approver's edit or a supplied result, before it becomes a decision."""
+"""Checks an approver's edit or a supplied result, and makes the records of decisions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from tallyloop.core.records import Record
 from tallyloop.core.waiting import Decision, Pending
 from tallyloop.loop import hooks
 from tallyloop.loop.checks import check_size
-from tallyloop.loop.documents import read_documents
+from tallyloop.loop.documents.reading import read_documents
 from tallyloop.loop.run_context import LiveRunContext
 from tallyloop.loop.runtime import Runtime
 from tallyloop.loop.tool_run import checked_result

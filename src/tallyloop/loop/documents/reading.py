@@ -92,7 +92,7 @@ async def _read(document: Document) -> str:
         return await asyncio.to_thread(problem_with_text, document)
     if document.extracted is not None:
         return ""
-    from tallyloop.loop.pdf_reading import read_pdf
+    from tallyloop.loop.documents.pdf_reading import read_pdf
 
     content = await read_pdf(document)
     if not content.problem:

@@ -14,7 +14,7 @@ from tallyloop.core.messages import AssistantMessage, Document, File, Text, User
 from tallyloop.core.protocols import GenerativeModel, RequestGate, spec_of
 from tallyloop.core.state import AgentState
 from tallyloop.core.view import is_input
-from tallyloop.loop.documents import read_document, unread_pdfs
+from tallyloop.loop.documents.reading import read_document, unread_pdfs
 from tallyloop.loop.runtime import Runtime
 
 
@@ -60,7 +60,7 @@ async def fit_documents(gate: RequestGate, runtime: Runtime, cancel: CancelToken
         UnusableInput: The newest input has a scan that the model cannot read, or is over a limit.
     """
     with cancel.interrupting():
-        await _read_the_unread(gate, runtime)
+        await _read_unread_pdfs(gate, runtime)
     request, support = gate.measure(), gate.model.pdf_support
     if request.newest_input is not None and (gate.is_fallback or not _is_answered(request)):
         newest = list(documents_in([request.messages[request.newest_input]]))
@@ -75,8 +75,8 @@ async def fit_documents(gate: RequestGate, runtime: Runtime, cancel: CancelToken
         _cut_to_limits(gate, list(filter(support.takes, in_examples)))
 
 
-async def _read_the_unread(gate: RequestGate, runtime: Runtime) -> None:
-    """A PDF is read on its way in, unless it came by a replaced history or a cancelled call."""
+async def _read_unread_pdfs(gate: RequestGate, runtime: Runtime) -> None:
+    """Read the PDFs that came in unread, which a replaced history or a cancelled call can have."""
     request = gate.measure()
     if not unread_pdfs(documents_in(request.messages)):
         return

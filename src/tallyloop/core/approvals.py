@@ -1,8 +1,8 @@
 """Turns a caller's approvals, denials and results into decisions on waiting tool calls.
 
-A caller that crashed may not know whether its answer was saved, so it must be safe to give the same
-answer again. A repeated answer produces no decision. One that contradicts an earlier answer, or
-that does not suit what the call waits for, raises `StateError`.
+A caller that crashed may not know whether its decision was saved, so it must be safe to give the
+same one again. A repeat produces nothing. One that contradicts an earlier decision, or that does
+not suit what the call waits for, raises `StateError`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -31,7 +31,7 @@ def id_of(call: CallRef) -> str:
     return call if isinstance(call, str) else call.id
 
 
-def approvals(
+def approved(
     state: AgentState, calls: Sequence[CallRef], arguments: dict[str, Any] | None, by: str | None
 ) -> list[Decision]:
     """Return the decisions that approve these calls, or one call with other `arguments`."""
@@ -51,7 +51,7 @@ def approvals(
     return [Decision(each.id, each.wait, arguments=arguments, by=by) for each in chosen]
 
 
-def denials(
+def denied(
     state: AgentState, calls: Iterable[CallRef], reason: str, by: str | None
 ) -> list[Decision]:
     """Return the decisions that deny these calls, and give the model the reason."""
