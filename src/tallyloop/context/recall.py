@@ -3,7 +3,7 @@
 import re
 import sys
 
-from tallyloop.core import decide
+from tallyloop.core import tool_results
 from tallyloop.core.documents import documents_in, text_with_documents
 from tallyloop.core.messages import AssistantMessage, Message, Text, ToolCall, ToolResult, ToolSpec
 from tallyloop.core.state import AgentState
@@ -71,13 +71,13 @@ def read_result(call: ToolCall, state: AgentState, cap: int = 0) -> ToolResult:
     result_id = str(arguments.get("id"))
     index = _find_result(result_id, state)
     if index is None or index in state.view.hidden:
-        return decide.failed(
+        return tool_results.failed(
             call, f"no result has the id {excerpt(result_id, 40)!r}. Use the one in its marker."
         )
     text = text_with_documents(state.history[index])
     offset = arguments.get("offset") or 0
     if not re.fullmatch(r"[0-9]{1,12}", str(offset)) or int(offset) > len(text):
-        return decide.failed(call, f"offset must be a whole number from 0 to {len(text)}.")
+        return tool_results.failed(call, f"offset must be a whole number from 0 to {len(text)}.")
 
     shown = state.view.cuts.get(index)
     page_chars = _page_chars(shown, cap)

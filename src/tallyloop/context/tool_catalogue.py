@@ -7,7 +7,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from tallyloop.context.tool_index import ranked
-from tallyloop.core import codec, decide
+from tallyloop.core import codec, tool_results
 from tallyloop.core.contexts import RunContext, ToolContext
 from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec
 from tallyloop.core.protocols import ToolExecutor
@@ -95,7 +95,7 @@ class Catalogue:
         else:
             name = excerpt(call.name, 80)
             reason = f"no tool {name!r} is on offer. Find one with {self.search_tool.name}"
-        return decide.not_run(call, reason)
+        return tool_results.not_run(call, reason)
 
 
 class _SearchTool(ToolExecutor):
@@ -110,7 +110,9 @@ class _SearchTool(ToolExecutor):
     async def execute(self, call: ToolCall, context: ToolContext) -> ToolResult:
         query = (call.arguments or {}).get("query")
         if not isinstance(query, str) or not query.strip():
-            return decide.failed(call, "query must be text that says what the tool should do.")
+            return tool_results.failed(
+                call, "query must be text that says what the tool should do."
+            )
         found: list[str] = []
         for spec in await asyncio.to_thread(self._catalogue.matches, query):
             if await self._offer(spec, context.run):

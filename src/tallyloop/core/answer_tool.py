@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tallyloop.core import codec, decide
+from tallyloop.core import codec, tool_results
 from tallyloop.core.contexts import ToolContext
 from tallyloop.core.json_strings import decode_json_strings
 from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec
@@ -39,5 +39,7 @@ class AnswerTool(ToolExecutor):
         try:
             self._parse(codec.dumps(call.arguments).decode())
         except ValueError as error:
-            return decide.failed(call, f"that answer is not valid ({excerpt(str(error), 1000)}).")
+            return tool_results.failed(
+                call, f"that answer is not valid ({excerpt(str(error), 1000)})."
+            )
         return ToolResult("Received.", call.id)

@@ -1,8 +1,7 @@
 """The loop's decisions, as pure functions from a state to the records that should follow it.
 
 The loop performs effects and saves records. What those records are is decided here, where it can be
-tested without a model, a tool or a store. The file ends with the results that tallyloop itself
-gives to tool calls.
+tested without a model, a tool or a store.
 """
 
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from functools import reduce
 
 from msgspec.structs import replace
 
-from tallyloop.core import codec, output
+from tallyloop.core import codec, output, tool_results
 from tallyloop.core import records as r
 from tallyloop.core.errors import OutputError, StateError
 from tallyloop.core.fold import apply
@@ -40,13 +39,6 @@ _CONTINUE = UserMessage(
 )
 
 _EDITED = "Note: the person who approved this call changed its arguments:"
-
-_WHAT_BECAME = {
-    ToolStatus.ERROR: "ran and ended in an error",
-    ToolStatus.UNKNOWN: "started, with its outcome unknown",
-    ToolStatus.NOT_RUN: "was not run",
-    ToolStatus.DENIED: "was denied",
-}
 
 # An idempotent tool call that has been cut off this often is not run again.
 _MOST_INTERRUPTIONS = 4
@@ -98,9 +90,9 @@ def after_reply(
     batch_number = state.effect.number + 1
     for call in calls:
         if why_no_tools:
-            records.append(r.ToolSettled(batch_number, not_run(call, why_no_tools)))
+            records.append(r.ToolSettled(batch_number, tool_results.not_run(call, why_no_tools)))
         elif call.arguments is None:
-            result = _bad_arguments(call, cut_off=truncated and call is calls[-1])
+            result = tool_results.bad_arguments(call, cut_off=truncated and call is calls[-1])
             records.append(r.ToolSettled(batch_number, result))
     return records
 
@@ -219,7 +211,7 @@ def recovery(
     records = [r.Interrupted(), *closing]
     for slot in state.unsettled:
         if slot.running and not slot.idempotent:
-            result = unknown(slot.call, "the run was interrupted while it was running")
+            result = tool_results.unknown(slot.call, "the run was interrupted while it was running")
             pause = slot.pause_if_unknown or on_unknown == "pause"
             records.append(settlement(state, result, pause_if_unknown=pause))
     after = reduce(apply, records, state)
@@ -270,7 +262,7 @@ def final_result(state: AgentState, latest: Round) -> tuple[ToolCall, ToolResult
 def blocking(state: AgentState, reason: str) -> list[r.Record]:
     """Return the records that stop the run for good, and close the calls that are not running."""
     slots = [slot for slot in state.unsettled if not slot.running]
-    closing = (settled(state, given_up(slot, "the run was stopped")) for slot in slots)
+    closing = (settled(state, tool_results.given_up(slot, "the run was stopped")) for slot in slots)
     return [r.RunBlocked(reason), *closing]
 
 
@@ -330,7 +322,7 @@ def length_before(state: AgentState, turns: int) -> int:
 
 def abandonment(state: AgentState, reason: str) -> list[r.Record]:
     """Return the records that cancel the run, closing its open row and all its tool calls."""
-    results = (settled(state, given_up(slot, reason)) for slot in state.unsettled)
+    results = (settled(state, tool_results.given_up(slot, reason)) for slot in state.unsettled)
     return [*close_open_call(state), *results, r.RunCancelled()]
 
 
@@ -374,14 +366,6 @@ def close_open_call(state: AgentState, cost: int | None = None) -> list[r.Record
     return [r.CallClosed(row.id, closing)]
 
 
-def given_up(slot: Slot, reason: str) -> ToolResult:
-    """Return the result for a call that will not be run, or not be run again.
-
-    A call that has ever started may have had an effect, and the model must not be told otherwise.
-    """
-    return unknown(slot.call, reason) if slot.starts else not_run(slot.call, reason)
-
-
 def interrupted_too_often(slot: Slot) -> bool:
     """Say whether to stop running a call again, since it may be what kills its process.
 
@@ -389,74 +373,3 @@ def interrupted_too_often(slot: Slot) -> bool:
     """
     most = _MOST_INTERRUPTIONS_WITH_SUBAGENT if slot.spent else _MOST_INTERRUPTIONS
     return slot.interruptions >= most
-
-
-def after_interruption(call: ToolCall, result: ToolResult) -> ToolResult:
-    """Return what to report when a call that was interrupted has been run again.
-
-    The executor knows only of its latest attempt. Unless that succeeded, the model must hear that
-    an earlier one may have taken effect, or it would make the call again under a new key.
-    """
-    if result.status in (ToolStatus.NOT_RUN, ToolStatus.DENIED):
-        return cannot_repeat(call)
-    if result.status is not ToolStatus.ERROR:
-        return result
-    note = "An earlier attempt at this call was interrupted, and may have taken effect."
-    return replace(result, content=(*result.parts, Text(note)))
-
-
-def cannot_repeat(call: ToolCall) -> ToolResult:
-    """Return the result for a call that was started earlier, and that its tool now refuses."""
-    return unknown(call, "it was interrupted, and its tool has changed or cannot be reached")
-
-
-def not_run(call: ToolCall, reason: str) -> ToolResult:
-    """Return the result for a call that is known never to have started."""
-    return ToolResult(f"This call was not run: {reason}.", call.id, ToolStatus.NOT_RUN)
-
-
-def behind_unfinished(call: ToolCall) -> ToolResult:
-    """Return the result for a call that had to follow one which may still be running."""
-    return not_run(call, "an earlier call of its reply did not finish")
-
-
-def unknown(call: ToolCall, reason: str) -> ToolResult:
-    """Return the result for a call that started, and whose end was not seen."""
-    text = (
-        f"This call started, outcome unknown: {reason}. "
-        "It may or may not have taken effect, so check before repeating it."
-    )
-    return ToolResult(text, call.id, ToolStatus.UNKNOWN)
-
-
-def failed(call: ToolCall, problem: str) -> ToolResult:
-    """Return the result for a call that ended in an error."""
-    return ToolResult(f"Error: {problem}", call.id, ToolStatus.ERROR)
-
-
-def blocked(call: ToolCall, reason: str) -> ToolResult:
-    """Return the result for a call that a hook has kept from running."""
-    text = f"This call was blocked, so it did not run. {reason}"
-    return ToolResult(text, call.id, ToolStatus.DENIED)
-
-
-def withheld(result: ToolResult, reason: str) -> ToolResult:
-    """Return what stands for a result that may not be kept. It still says whether the tool ran."""
-    if result.status is ToolStatus.OK:
-        text = f"The tool ran and succeeded, but its result was withheld. {reason}"
-        return ToolResult(text, result.call_id, ToolStatus.ERROR)
-    text = f"This call {_WHAT_BECAME[result.status]}, and the details were withheld. {reason}"
-    return ToolResult(text, result.call_id, result.status)
-
-
-def _bad_arguments(call: ToolCall, *, cut_off: bool) -> ToolResult:
-    """Return the error result for a call whose arguments are not a whole JSON object."""
-    if cut_off:
-        problem = "were cut off by the output limit"
-    else:
-        try:
-            codec.loads_untrusted(call.raw_arguments.encode(errors="replace"), codec.ANY)
-            problem = "are not a JSON object"
-        except ValueError as error:
-            problem = f"are invalid JSON ({error})"
-    return failed(call, f"the arguments {problem}, so the tool did not run. Send the call again.")

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Protocol, Self
 
-from tallyloop.core import decide
+from tallyloop.core import tool_results
 from tallyloop.core.contexts import RunContext, ToolContext
 from tallyloop.core.documents import PdfSupport
 from tallyloop.core.draft import Draft
@@ -311,7 +311,7 @@ class ContextGuard(Protocol):
 
     def run_tool(self, call: ToolCall, state: AgentState) -> ToolResult:
         """Run a call of one of those tools. The loop calls this in a thread."""
-        return decide.failed(call, f"the context policy cannot run {call.name!r}.")
+        return tool_results.failed(call, f"the context policy cannot run {call.name!r}.")
 
     def learn(self, gate: RequestGate, error: ModelError) -> None:
         """Take note that the provider reported an overflow for a request that was admitted."""

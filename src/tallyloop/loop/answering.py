@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from tallyloop.core import answer_tool, decide, output
+from tallyloop.core import answer_tool, decide, output, tool_results
 from tallyloop.core import records as r
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.errors import OutputError, Retry
@@ -47,7 +47,7 @@ async def record_last_reply(
             raise
         journal.record(replace(replied, ends=None), *results)
         for slot in journal.state.unsettled:  # A reply that was cut off may have whole calls.
-            result = decide.not_run(slot.call, "the reply was not accepted")
+            result = tool_results.not_run(slot.call, "the reply was not accepted")
             journal.record(decide.settled(journal.state, result))
         _send_back(runtime, error)
         return

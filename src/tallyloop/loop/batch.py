@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tallyloop.core import decide
+from tallyloop.core import decide, tool_results
 from tallyloop.core import records as r
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.contexts import RunContext, ToolContext
@@ -111,7 +111,9 @@ class _Wave:
         if run.cancelled and self._running:
             # A sink has cancelled the run on hearing that an earlier call started.
             slot = journal.state.batch[call.id]
-            result = decide.given_up(replace(slot, starts=slot.starts - 1), "the run was cancelled")
+            result = tool_results.given_up(
+                replace(slot, starts=slot.starts - 1), "the run was cancelled"
+            )
             journal.record(decide.settled(journal.state, result))
             return
         self._runtime.emit(ToolStarted(journal.context, call))
@@ -136,7 +138,7 @@ class _Wave:
 
     def _post(self, run: ToolRun, reason: str, unfinished: ToolUnfinished | None = None) -> None:
         """Post what is known of a call by now. If that is nothing, `reason` says why."""
-        self._results.put(unfinished or run.result or decide.unknown(run.call, reason))
+        self._results.put(unfinished or run.result or tool_results.unknown(run.call, reason))
 
     def _unfinished(self, call: ToolCall) -> ToolUnfinished | None:
         """Return why the call's sub-agent has to be run again, if it has."""
@@ -212,7 +214,9 @@ class _Wave:
         self._record_child_spending(result.call_id)
         journal = self._journal
         if isinstance(result, ToolUnfinished) and journal.state.run.blocked is not None:
-            result = decide.given_up(journal.state.batch[result.call_id], "the run was stopped")
+            result = tool_results.given_up(
+                journal.state.batch[result.call_id], "the run was stopped"
+            )
         if isinstance(result, ToolResult):
             slot = journal.state.batch[result.call_id]
             left_as_if_crashed = self._task_cancelled and not cancel.cancelled
@@ -235,7 +239,7 @@ class _Wave:
         """Record a call's result, after any handoff or end of the run that comes with it."""
         journal = self._journal
         if slot.interruptions:
-            result = decide.after_interruption(slot.call, result)
+            result = tool_results.after_interruption(slot.call, result)
         next_agent = self._plan.spec_of(slot.call).handoff
         if run.blocked is not None:
             journal.record(*decide.blocking(journal.state, run.blocked))
@@ -250,7 +254,7 @@ class _Wave:
         journal = self._journal
         for slot in journal.state.unsettled:
             if not slot.starts and not slot.pending:
-                result = decide.behind_unfinished(slot.call)
+                result = tool_results.behind_unfinished(slot.call)
                 journal.record(decide.settled(journal.state, result))
 
     def _record_child_spending(self, call: str) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from tallyloop.config.preflight import PreflightError
-from tallyloop.core import decide
+from tallyloop.core import decide, tool_results
 from tallyloop.core import records as r
 from tallyloop.core.answer_tool import AnswerTool
 from tallyloop.core.cancel import CancelToken
@@ -107,7 +107,7 @@ class BatchPlan:
             spec = self.spec_of(slot.call)
             if not slot.waiting:
                 if spec.handoff and (why := self._why_no_handoff(slot, spec.handoff, any_handoff)):
-                    result = decide.not_run(slot.call, why)
+                    result = tool_results.not_run(slot.call, why)
                     records: list[r.Record] = [decide.settled(self._state, result)]
                 else:
                     is_queued = any_sequential or (spec.sequential and any_open)
@@ -151,7 +151,9 @@ class BatchPlan:
         if is_queued and not may_need_approval:
             return []
         if spec.conditional and not await self._is_available(slot, spec):
-            return [decide.settled(state, decide.not_run(call, "its tool is not available now"))]
+            return [
+                decide.settled(state, tool_results.not_run(call, "its tool is not available now"))
+            ]
 
         records: list[r.Record] = []
         if not slot.checked:
@@ -184,7 +186,7 @@ class BatchPlan:
         if position is None or not self._was_offered(call.name):
             if call.name in restriction.allowed:
                 return []
-            result = decide.not_run(call, "its tool is not allowed to run in this session")
+            result = tool_results.not_run(call, "its tool is not allowed to run in this session")
             return [replace(decide.settled(state, result), restricted=True)]
 
         result = replace(restriction.recorded[position].result, call_id=call.id)
@@ -207,14 +209,14 @@ class BatchPlan:
             with self._cancel.interrupting():
                 return await hooks.before_tool(self._before_tool, call, self._context())
         except Blocked as blocked:
-            result = decide.blocked(call, str(blocked))
+            result = tool_results.blocked(call, str(blocked))
             if blocked.end_run:
                 raise _EndsRun(result, str(blocked)) from None
             return result
         except Retry as retry:
-            return decide.failed(call, f"the tool did not run. {retry}")
+            return tool_results.failed(call, f"the tool did not run. {retry}")
         except HookError:
-            return decide.not_run(call, "the application failed to check it")
+            return tool_results.not_run(call, "the application failed to check it")
 
     def _result_in_place_of_repeat(self, slot: Slot, spec: ToolSpec) -> ToolResult | None:
         """Return the result for a call that has been started before, unless it is to run again.
@@ -222,12 +224,12 @@ class BatchPlan:
         Its tool was idempotent then, but a deploy may have changed anything since.
         """
         if not spec.idempotent or spec.client:
-            return decide.unknown(slot.call, "the run was interrupted while it was running")
+            return tool_results.unknown(slot.call, "the run was interrupted while it was running")
         if self._refusal(slot.call):
-            return decide.cannot_repeat(slot.call)
+            return tool_results.cannot_repeat(slot.call)
         if decide.interrupted_too_often(slot):
             reason = f"the run was interrupted {slot.interruptions} times while it was running"
-            return decide.unknown(slot.call, reason)
+            return tool_results.unknown(slot.call, reason)
         return None
 
     def spec_of(self, call: ToolCall) -> ToolSpec:

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from tallyloop.core import decide
+from tallyloop.core import tool_results
 from tallyloop.core.contexts import ToolContext
 from tallyloop.core.detach import detached_call
 from tallyloop.core.errors import (
@@ -63,7 +63,7 @@ class ToolRun:
             self.deferred = ToolUnfinished(call.id, (pending,))
             return
         except (Exception, SystemExit) as error:
-            result = checked_result(call, decide.failed(call, describe_error(error)))
+            result = checked_result(call, tool_results.failed(call, describe_error(error)))
             raised = error if isinstance(error, Exception) else ToolError(result.text)
             self._note_raised(error)
         if not methods.see_results:
@@ -72,7 +72,7 @@ class ToolRun:
                 self.result = await with_documents_read(result)
             return
 
-        self.result = decide.withheld(result, "Its check did not finish.")
+        self.result = tool_results.withheld(result, "Its check did not finish.")
         if result.documents:
             result = await with_documents_read(result)
         self.trail = trail = hooks.HookTrail()
@@ -80,10 +80,10 @@ class ToolRun:
             checked = await hooks.on_result(methods, call, result, context.run, trail, raised)
             self.result = checked_result(call, checked)
         except (Blocked, Retry) as refusal:
-            self.result = decide.withheld(result, str(refusal))
+            self.result = tool_results.withheld(result, str(refusal))
             self._note_raised(refusal)
         except HookError:
-            self.result = decide.withheld(result, "The application failed to check it.")
+            self.result = tool_results.withheld(result, "The application failed to check it.")
 
     def _note_raised(self, error: BaseException) -> None:
         if isinstance(error, Blocked) and error.end_run:
@@ -98,7 +98,9 @@ def checked_result(call: ToolCall, result: ToolResult) -> ToolResult:
         raise TypeError(f"the executor returned a {type(result).__name__}, not a ToolResult")
     if result.size > MAX_TEXT_BYTES:
         limit = f"{MAX_TEXT_BYTES // MIB} MiB"
-        return decide.failed(call, f"the tool ran, but its result is over the limit of {limit}.")
+        return tool_results.failed(
+            call, f"the tool ran, but its result is over the limit of {limit}."
+        )
     return ToolResult(
         result.content,
         call.id,

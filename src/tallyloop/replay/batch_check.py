@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Self
 
 from msgspec.structs import replace
 
-from tallyloop.core import decide
 from tallyloop.core import records as r
+from tallyloop.core import tool_results
 from tallyloop.core.answer_tool import AnswerTool
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.contexts import ToolContext
@@ -149,7 +149,9 @@ def _is_given_up(cursor: Cursor) -> bool:
         return True
     first = cursor.peek()
     assert type(first) is r.ToolSettled
-    return first.result == decide.behind_unfinished(cursor.state.batch[first.result.call_id].call)
+    return first.result == tool_results.behind_unfinished(
+        cursor.state.batch[first.result.call_id].call
+    )
 
 
 async def check_wave(
@@ -260,7 +262,7 @@ def _compare_treatments(call: ToolCall, old: _Treatment, new: _Treatment) -> Fin
 
 
 def _is_invalid(call: ToolCall, result: ToolResult) -> bool:
-    return result.text.startswith(decide.failed(call, INVALID_ARGUMENTS).text)
+    return result.text.startswith(tool_results.failed(call, INVALID_ARGUMENTS).text)
 
 
 def _arguments_summary(name: str, refusal: ToolResult | None) -> str:
@@ -323,7 +325,7 @@ def _check_arguments(
     except Exception as error:
         if result.status is ToolStatus.ERROR:
             return None  # In the run, such an exception became the call's result.
-        refusal = decide.failed(call, describe_error(error))
+        refusal = tool_results.failed(call, describe_error(error))
     was_refused = _is_invalid(call, result) and call.name not in runtime.tools.borrowed
     if (refusal is not None) == was_refused or (refusal and refusal.text == result.text):
         return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tallyloop.core import decide
+from tallyloop.core import tool_results
 from tallyloop.core.contexts import APPROVAL_CONTEXT, RunContext, ToolContext
 from tallyloop.core.detach import detached
 from tallyloop.core.errors import ConfigError
@@ -106,7 +106,7 @@ class FunctionTool(ToolExecutor):
             positional, keywords = self._signature.bind(call.arguments or {}, context)
         except self._signature.InvalidArguments as error:
             if context.attempt > 1:  # The first attempt took them, and may have had its effect.
-                return decide.cannot_repeat(call)
+                return tool_results.cannot_repeat(call)
             return invalid_arguments(call, str(error))
         invoke = partial(self._function, *positional, **keywords)
         if self._is_async:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from tallyloop.core import codec, decide
+from tallyloop.core import codec, tool_results
 from tallyloop.core.errors import describe_error
 from tallyloop.core.messages import Document, File, Image, Text, ToolCall, ToolResult, ToolStatus
 from tallyloop.core.text import excerpt
@@ -14,7 +14,7 @@ INVALID_ARGUMENTS = "invalid arguments, so the tool did not run:"
 
 def invalid_arguments(call: ToolCall, problems: str) -> ToolResult:
     """Return the error result of a call whose arguments do not fit its tool's schema."""
-    return decide.failed(call, f"{INVALID_ARGUMENTS} {problems}")
+    return tool_results.failed(call, f"{INVALID_ARGUMENTS} {problems}")
 
 
 def result_of(call: ToolCall, value: object) -> ToolResult:
@@ -34,7 +34,9 @@ def result_of(call: ToolCall, value: object) -> ToolResult:
         parts = tuple(part for item in items for part in _parts_of(item))
     except Exception as error:
         problem = excerpt(describe_error(error), 200)
-        return decide.failed(call, f"the tool ran, but its result has no JSON form ({problem}).")
+        return tool_results.failed(
+            call, f"the tool ran, but its result has no JSON form ({problem})."
+        )
     return ToolResult(parts, call.id)
 
 

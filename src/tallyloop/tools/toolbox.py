@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any, Self, TypeAlias, TypeGuard
 
-from tallyloop.core import decide
+from tallyloop.core import tool_results
 from tallyloop.core.contexts import RunContext, ToolContext
 from tallyloop.core.defaults import has_member, with_defaults
 from tallyloop.core.errors import ConfigError
@@ -124,7 +124,9 @@ class Toolbox(ToolExecutor):
         if owner is None:
             # A tool that has `enabled` may be one that the model must not hear of.
             known = ", ".join(spec.name for spec in self._specs if not spec.conditional) or "none"
-            return decide.failed(call, f"unknown tool {excerpt(call.name, 80)!r}. Tools: {known}.")
+            return tool_results.failed(
+                call, f"unknown tool {excerpt(call.name, 80)!r}. Tools: {known}."
+            )
         return await owner.execute(call, context)
 
     async def __aenter__(self) -> Self:

@@ -26,7 +26,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from tallyloop.core import decide
+from tallyloop.core import tool_results
 from tallyloop.core.errors import describe_error
 from tallyloop.core.limits import MAX_FRAME_BYTES
 from tallyloop.core.messages import ToolCall, ToolResult
@@ -132,16 +132,16 @@ class Connection:
         problem = self._explain(error, status)
         accepted = any(200 <= earlier < 300 for earlier in statuses)
         if not accepted and isinstance(error.__cause__, _NOT_SENT_ERRORS):
-            return decide.not_run(call, f"{server} could not be reached ({problem})")
+            return tool_results.not_run(call, f"{server} could not be reached ({problem})")
         if not accepted and status in (400, 404) and not self._is_sessionless:
             # A server that has restarted answers with either status for a session that it forgot.
             self.usable = False
             raise StaleConnection(problem)
         if isinstance(error, ConnectionClosedError):
-            return decide.unknown(call, f"the connection to {server} was lost")
+            return tool_results.unknown(call, f"the connection to {server} was lost")
         if isinstance(error, MCPError) and not _reply_was_lost(error, status):
-            return decide.failed(call, problem)
-        return decide.unknown(call, f"{server} gave no usable answer ({problem})")
+            return tool_results.failed(call, problem)
+        return tool_results.unknown(call, f"{server} gave no usable answer ({problem})")
 
     @property
     def _is_sessionless(self) -> bool:

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import mcp_types as types
 
-from tallyloop.core import codec, decide
+from tallyloop.core import codec, tool_results
 from tallyloop.core.messages import Document, File, Image, Text, ToolCall, ToolResult, ToolStatus
 from tallyloop.core.text import decode_text_file
 from tallyloop.tools.secrets import masked
@@ -30,9 +30,9 @@ def to_result(
     if result.is_error:
         # The text is made to start like that of any other tool's error.
         if parts and isinstance(parts[0], str):
-            parts[0] = decide.failed(call, parts[0]).text
+            parts[0] = tool_results.failed(call, parts[0]).text
         else:
-            parts.insert(0, decide.failed(call, "the tool failed.").text)
+            parts.insert(0, tool_results.failed(call, "the tool failed.").text)
     content = [Text(mask(part)) if isinstance(part, str) else part for part in parts]
     return ToolResult(content, call.id, ToolStatus.ERROR if result.is_error else ToolStatus.OK)
 

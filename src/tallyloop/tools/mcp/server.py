@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import msgspec
 
 from tallyloop import _fork
-from tallyloop.core import codec, decide
+from tallyloop.core import codec, tool_results
 from tallyloop.core.errors import Cancelled, ConfigError, StateError
 from tallyloop.core.json_schema import Schema
 from tallyloop.core.limits import require_on_unknown, require_seconds
@@ -184,7 +184,7 @@ class MCPServer(DiscoveredTools):
             raise StateError(f"{self!r} is not connected. Use it inside `async with`.")
         name = self._server_names.get(call.name)
         if name is None:
-            return decide.failed(call, f"unknown tool {excerpt(call.name, 80)!r}.")
+            return tool_results.failed(call, f"unknown tool {excerpt(call.name, 80)!r}.")
         if refusal := self.refusal(call):
             return refusal
         # Connecting is a step of its own, so that a call cancelled here is known not to have run.
@@ -192,7 +192,7 @@ class MCPServer(DiscoveredTools):
             with context.cancel.interrupting():
                 await asyncio.wrap_future(thread.connect())
         except (Cancelled, MCPServerError) as error:
-            return decide.not_run(call, str(error).removesuffix("."))
+            return tool_results.not_run(call, str(error).removesuffix("."))
         with context.cancel.interrupting():
             return await asyncio.wrap_future(thread.call(name, call, context.progress))
 
@@ -202,7 +202,7 @@ class MCPServer(DiscoveredTools):
             msgspec.json.encode(call.arguments)
         except UnicodeEncodeError:  # the SDK would fail on it, and drop the connection
             problem = "the arguments hold half of a surrogate pair, so the tool did not run."
-            return decide.failed(call, problem)
+            return tool_results.failed(call, problem)
         schema = self._schemas.get(call.name)
         if schema is None:
             return None

@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tallyloop import _fork
-from tallyloop.core import decide
+from tallyloop.core import tool_results
 from tallyloop.core.messages import ToolCall, ToolResult
 from tallyloop.tools.mcp.address import Address, MCPServerError
 
@@ -120,5 +120,5 @@ class ConnectionThread:
                 reason = str(stale) or "gone"
                 problem = f"the MCP server {self._address.name!r} did not take it ({reason})"
             except MCPServerError as error:
-                return decide.not_run(call, str(error).removesuffix("."))
-        return decide.not_run(call, problem)
+                return tool_results.not_run(call, str(error).removesuffix("."))
+        return tool_results.not_run(call, problem)

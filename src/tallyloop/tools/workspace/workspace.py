@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from tallyloop.core import decide
+from tallyloop.core import tool_results
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.limits import require_seconds
 from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec, ToolStatus
@@ -129,11 +129,11 @@ class Workspace(ToolExecutor):
         try:
             return await self._toolbox.execute(call, context)
         except Refused as refusal:
-            return decide.failed(call, str(refusal))
+            return tool_results.failed(call, str(refusal))
         except _CommandFailed as failure:
             return ToolResult(str(failure), call.id, ToolStatus.ERROR)
         except _CommandStopped as stopped:
-            unknown = decide.unknown(call, stopped.reason)
+            unknown = tool_results.unknown(call, stopped.reason)
             text = f"{unknown.text}\nIts output so far:\n{stopped.output}"
             return ToolResult(text, call.id, ToolStatus.UNKNOWN)
 
