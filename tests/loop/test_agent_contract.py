@@ -278,6 +278,20 @@ async def test_a_notice_is_not_repeated_after_a_failed_save_or_a_crash():
     assert (asked, restored.history[0].text) == ([1], "go\n\nonce")
 
 
+async def test_a_notice_that_had_nothing_to_say_is_not_asked_again_after_a_crash():
+    texts = [None, "too late"]
+
+    async def notice(trace, history):
+        return texts.pop(0)
+
+    agent = make_agent([Reply("...", fault="stall")], before_generation_notice=notice)
+    await drop(ask(agent), lambda: agent.model.requests)
+    restored = make_agent(["done"], before_generation_notice=notice, state=agent.disk.state)
+    await restored.recover_interrupted()
+    await restored.continue_run()
+    assert restored.model.requests[0].messages == agent.model.requests[0].messages
+
+
 async def test_a_notice_that_raises_fails_the_run_before_any_request():
     async def notice(trace, history):
         raise KeyError("oops")

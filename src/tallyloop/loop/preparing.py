@@ -32,8 +32,9 @@ class RequestPreparer:
         self._runtime = runtime
         self._journal = runtime.journal
         self._effect_number = effect.number
-        self._noticed = effect.noticed
-        self._is_first_attempt = not effect.noticed and effect.attempts == 0
+        # A notice with no text leaves no record, but it was asked for before the first attempt.
+        self._noticed = effect.noticed or effect.attempts > 0
+        self._is_first_attempt = not self._noticed
 
     async def prepare(self, gate: LoopGate, cancel: CancelToken) -> None:
         """Record all that comes before a request, or else the end of the run. Nothing is sent."""
