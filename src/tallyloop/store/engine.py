@@ -35,6 +35,7 @@ class Engine(ABC):
         name: The store's name, for messages.
         path: The store's file, if it has one.
         leases: The tokens of the leases that this process holds or is taking.
+        unreleased: The session and the token of each lease whose release could not be written.
         observers: Those in this process that want to hear of changes at once.
     """
 
@@ -42,11 +43,13 @@ class Engine(ABC):
         self.name = name
         self.path = path
         self.leases: set[str] = set()
+        self.unreleased: list[tuple[str, str]] = []
         self.observers = Observers()
         _fork.in_child(self, Engine._forget_parents_work)
 
     def _forget_parents_work(self) -> None:
         self.leases.clear()
+        self.unreleased.clear()
         self.observers = Observers()
 
     @abstractmethod

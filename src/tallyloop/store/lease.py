@@ -15,7 +15,7 @@ from tallyloop.core.records import CallClosed, CallOpened, Entry
 from tallyloop.core.spending import Allowance, Shortfall
 from tallyloop.core.state import AgentState, Phase
 from tallyloop.core.usage import CallRow
-from tallyloop.loop.cleanup import unless_slow_to_cancel
+from tallyloop.loop.cleanup import is_being_cancelled, unless_slow_to_cancel
 from tallyloop.loop.ids import new_id
 from tallyloop.store import blobs, file_codec, index, ledger, sessions, spending, submissions
 from tallyloop.store.engine import Engine, T, Work
@@ -205,7 +205,8 @@ class Lease:
     async def release(self) -> None:
         """Free the session for other writers. Releasing a lease again does nothing.
 
-        This raises no `StoreError`: a lease whose release cannot be written lapses by itself.
+        This raises no `StoreError`. A release that cannot be written is tried again with this
+        process's next one, and the lease lapses at the latest when the process ends.
         """
         await self._end(may_be_stored=True)
 
@@ -237,10 +238,7 @@ class Lease:
         engine.leases.remove(token)
         try:
             if may_be_stored:
-                revoking = engine.write(session, lambda db: engine.revoke(db, session, token))
-                await unless_slow_to_cancel(revoking)
-        except StoreError:
-            pass  # The lease lapses by itself.
+                await _revoke(engine, session, token)
         finally:
             await unless_slow_to_cancel(engine.remove_user())
 
@@ -349,6 +347,26 @@ class Lease:
             (last.seq, last.id, last.at, phase, key, self._token, first.seq - 1),
         )
         return moved.rowcount == 1
+
+
+async def _revoke(engine: Engine, session: str, token: str) -> None:
+    """Write the release of a lease, and then of any whose release could not be written before.
+
+    Until that is done, other processes on SQLite take this one for the holder while it lives.
+    """
+    while True:
+        try:
+            revoking = engine.write(session, partial(engine.revoke, session=session, lease=token))
+            await unless_slow_to_cancel(revoking)
+        except StoreError:
+            engine.unreleased.append((session, token))
+            return
+        if is_being_cancelled():
+            return
+        try:
+            session, token = engine.unreleased.pop()
+        except IndexError:
+            return
 
 
 def lock_unheld(
