@@ -16,7 +16,7 @@ from simulation.machine.edges import simulated_edges
 from simulation.machine.process import Process
 from simulation.verdicts import ending
 from simulation.witness import Violation, Witness
-from simulation.world import World
+from simulation.world import LEASE_SECONDS, World
 from tallyloop import TallyloopError
 
 # Every client must have finished by this virtual time, which is long after the last fault.
@@ -91,6 +91,11 @@ async def _play(world: World) -> None:
     await world.faults.stop()
     for client in clients:
         await client.finish()
+    # Sub-agents that were given up get time to stop, and then the leases of all to run out.
+    await asyncio.sleep(LEASE_SECONDS)
+    for process in list(world.running):
+        process.stop()
+    await asyncio.sleep(LEASE_SECONDS)
     await Process(world).call(ending.of_store)
 
 

@@ -31,6 +31,7 @@ class Plan:
             PostgreSQL. Otherwise a death is seen at once, and a frozen holder keeps its leases.
         direct_sessions: How many sessions are used through `Session`.
         served_sessions: How many are used through `Runner`.
+        forgets_all: Whether the case ends by forgetting every session.
         crash_rate: The share of writes at which a process crashes.
         faults: The other kinds of fault that strike.
     """
@@ -58,6 +59,7 @@ class Plan:
     leases_expire: bool
     direct_sessions: int
     served_sessions: int
+    forgets_all: bool
     crash_rate: float
     faults: tuple[str, ...]
 
@@ -94,6 +96,7 @@ def random_plan(random: Random) -> Plan:
         leases_expire=chance(0.4),
         direct_sessions=direct,
         served_sessions=served,
+        forgets_all=chance(0.3),
         crash_rate=random.choice([0.01, 0.05, 0.1, 0.2]),
         faults=tuple(fault for fault in FAULTS if chance(0.5)),
     )

@@ -92,11 +92,14 @@ class Process:
 
     def die(self) -> None:
         """Stop for good, and have another process start a moment later."""
+        self.stop()
+        self.world.outside.call_later(self.world.random.uniform(0, 0.5), Process, self.world)
+
+    def stop(self) -> None:
         self.is_dead = True
         self.freeze()
         self._drop_connections()
         self.world.running.remove(self)
-        self.world.outside.call_later(self.world.random.uniform(0, 0.5), Process, self.world)
 
     def freeze(self) -> None:
         """Stop until `wake`. Clients give up on the process when its leases would run out."""

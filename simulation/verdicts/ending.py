@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
 from simulation.verdicts import accounting, effects, saves
-from simulation.witness import Violation
+from simulation.witness import Violation, Witness
 from simulation.world import World
-from tallyloop import CallRow, ToolStatus, Totals, audit, forget, records
+from tallyloop import CallRow, Session, ToolStatus, Totals, audit, forget, records
 from tallyloop.replay import replay
 from tallyloop.reports import what_if
 from tallyloop.runner import Submission
@@ -27,6 +27,7 @@ async def of_store(process: "Process") -> None:
     [(snapshots,)] = world.disk.rows("SELECT count(DISTINCT session) FROM snapshots")
     witness.reached["Sessions with a snapshot"] += snapshots
     witness.judge(effects.of_results(world))
+    await _open_orphans(process)
     rows = await store.calls()
     witness.judge(accounting.of_ledger(world, rows))
     for cap in world.plan.limits.caps:
@@ -44,8 +45,32 @@ async def of_store(process: "Process") -> None:
         witness.judge([Violation("L2", None, "Paging skipped or repeated a session.")])
     for session in await store.sessions(subagents=False):
         witness.judge([each async for each in _of_session(process, session.id)])
-    if world.chance(0.3):
+    if world.plan.forgets_all:
         witness.judge([each async for each in _of_forgetting(process, rows)])
+
+
+async def _open_orphans(process: "Process") -> None:
+    """Recover each sub-agent that a fault struck just as its parent gave it up.
+
+    No run will open such a session again, and its row stays open until something does.
+    """
+    witness = process.world.witness
+    for session, saved in list(witness.latest.items()):
+        if saved.state.open_call and saved.process.troubles and _was_given_up(witness, session):
+            await Session(id=session, store=process.store).abandon()
+
+
+def _was_given_up(witness: Witness, session: str) -> bool:
+    """Say whether the call that runs a sub-agent, or one above it, was closed as unknown."""
+    if session not in witness.replies:
+        return False
+    results = [record.result for record in witness.records_of(session, records.ToolSettled)]
+    waits = witness.records_of(session, records.ToolWaiting)
+    return (
+        any(result.status is ToolStatus.UNKNOWN for result in results)
+        or any(pending.id == session for wait in waits for pending in wait.pending)
+        or _was_given_up(witness, witness.replies[session].session)
+    )
 
 
 async def _of_forgetting(process: "Process", rows: list[CallRow]) -> AsyncIterator[Violation]:
