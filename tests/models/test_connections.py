@@ -121,7 +121,7 @@ async def test_a_reply_that_is_on_its_way_at_a_fork_reaches_the_parent(serve):
 
 async def test_a_child_does_not_wait_for_its_parent_to_learn_the_window(serve):
     async with serve(lambda _: "ok").model() as model:
-        with model._window_lock:
+        with model._listing_lock:
             assert in_child(lambda: asyncio.run(ask(model)).text) == "ok"
 
 

@@ -224,7 +224,7 @@ async def test_a_remote_reference_is_never_fetched(tmp_path, serve):
 
 
 def test_a_check_that_would_never_end_is_left_to_the_server(monkeypatch):
-    monkeypatch.setattr(arguments, "_MOST_SECONDS", 0.05)
+    monkeypatch.setattr(arguments, "_MAX_SECONDS", 0.05)
     backtracking = taking(p={"pattern": "^(a|aa)+$"})
     assert problems_with({"p": "a" * 200 + "b"}, backtracking, str) == ""
     by_name = {"patternProperties": {"^(a|aa)+$": {}}}

@@ -7,7 +7,7 @@ from tool_rig import use
 
 from tallyloop import Workspace
 from tallyloop.testing import call
-from tallyloop.tools.workspace.search import LARGEST_FILE, Walk
+from tallyloop.tools.workspace.search import MAX_FILE_BYTES, Walk
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs links and POSIX names")
 TREE = "a.py b.md app/[id]/page.tsx node_modules/x/i.js src/c.py src/deep/d.txt src/deep/e.py"
@@ -129,7 +129,7 @@ async def test_a_search_names_what_it_left_out(folder, do):
     (folder / "latin").write_bytes(LATIN)
     (folder / "binary").write_bytes(b"\0needle")
     (folder / "wide").write_text("针", "utf-16")
-    (folder / "huge").write_bytes(b"x" * (LARGEST_FILE + 1))
+    (folder / "huge").write_bytes(b"x" * (MAX_FILE_BYTES + 1))
     (folder / ".venv").mkdir()
     for number in range(7):
         (folder / f"link{number}").symlink_to(".venv" if number else "text")

@@ -94,7 +94,7 @@ def to_anthropic_request(messages: Iterable[Message]) -> Json:
 
 
 def _belongs_in_system_prompt(message: Message) -> bool:
-    """One that was read from among Anthropic's messages goes back among them."""
+    """Say whether it is a system message, other than one imported from among the messages."""
     return isinstance(message, SystemMessage) and original_of(message, "anthropic") is None
 
 
@@ -262,7 +262,7 @@ class _AnthropicWriter(Writer):
 
 
 def _blocks(message: UserMessage | SystemMessage | ToolResult) -> list[Json]:
-    """Blank text is left out, because the server rejects it."""
+    """Return a message's content as blocks, without blank text, which the server rejects."""
     blocks: list[Json] = []
     for part in message.parts:
         if isinstance(part, Document):

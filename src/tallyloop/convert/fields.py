@@ -63,7 +63,7 @@ def plain_json(value: object) -> Any:
 
 
 def _fields_of_sdk_object(value: object) -> object:
-    """Programs often append an SDK's reply to their list of dicts as it is."""
+    """Return an SDK's object as JSON data. Programs often append one to their list of dicts."""
     from pydantic import BaseModel
 
     if not isinstance(value, BaseModel):

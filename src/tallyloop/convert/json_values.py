@@ -16,7 +16,7 @@ _SEPARATOR = re.compile(r"\s*[,:]?\s*")
 
 
 def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The decoder would keep the last value of a repeated key, and drop the others in silence."""
+    """Build an object, and refuse a repeated key, of which the decoder would keep only the last."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)

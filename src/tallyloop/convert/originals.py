@@ -62,7 +62,10 @@ def original_of(message: Message, format: str) -> Json | None:
 
 
 def _strings_of(message: Message) -> list[str]:
-    """Stored slots refer to these by position, so their order must never change."""
+    """Return the texts and encoded files of a message.
+
+    Stored slots refer to these by position, so their order must never change.
+    """
     strings = []
     for part in message.parts:
         if isinstance(part, Text | Thinking):

@@ -125,7 +125,7 @@ class Reader(ABC):
         self._rounds.append(_Round(message, 0))
 
     def _check_spelling(self, item: Json) -> None:
-        """A field such as `toolCalls` would otherwise be kept for export, and never read."""
+        """Refuse a misspelt field such as `toolCalls`, which would be kept but never read."""
         for key in item:
             for field in self.fields:
                 if key != field and re.sub("[^a-z]", "", key.lower()) == field.replace("_", ""):
@@ -297,5 +297,5 @@ def _is_plain_text_part(part: object) -> bool:
 
 
 def _key(call_id: str, name: str) -> tuple[str, str]:
-    """A result finds its call by the id, and where there is none, by the tool's name."""
+    """Return what pairs a result with its call: the id, or the tool's name if there is no id."""
     return ("id", call_id) if call_id else ("name", name)

@@ -111,7 +111,10 @@ class Writer(ABC):
     def _results_for_open_calls(
         self, reply: AssistantMessage, results: list[ToolResult]
     ) -> list[ToolResult]:
-        """Providers reject a call without a result, and another loop might run it unapproved."""
+        """Return a stand-in result for each call that has none.
+
+        Providers reject a call without a result, and another loop might run it unapproved.
+        """
         answered = {result.call_id for result in results}
         open_calls = [call for call in reply.tool_calls if call.id not in answered]
         if open_calls:

@@ -27,11 +27,11 @@ def tools_for(request: Request, profile: ModelProfile, refused: frozenset[str]) 
     """
     rules, tools = profile.tool_schema_rules, request.tools
     return request.memo.value(
-        (AdaptedTools, rules), (tools, refused), lambda: adapted(tools, rules, refused)
+        (AdaptedTools, rules), (tools, refused), lambda: tools_under_rules(tools, rules, refused)
     )
 
 
-def adapted(
+def tools_under_rules(
     tools: tuple[ToolSpec, ...], rules: SchemaRules, refused: frozenset[str], *, quiet: bool = False
 ) -> AdaptedTools:
     """Return `tools` in the form that these rules allow, without any `refused` schema."""
@@ -41,7 +41,7 @@ def adapted(
 
 
 def _unless_refused(tool: ToolSpec, refused: frozenset[str]) -> ToolSpec:
-    """A schema that the provider has refused moves into the description, so the tool stays."""
+    """Return the tool with its schema moved into its description, if the provider refused that."""
     if digest_of(tool.parameters) not in refused:
         return tool
     schema = codec.dumps(tool.parameters).decode()
@@ -62,5 +62,5 @@ def output_for(
 
 @lru_cache(maxsize=128)
 def _adapted_output(encoded: bytes, rules: SchemaRules) -> OutputFormat | None:
-    """This takes the format as JSON, because a schema cannot be the key of a cache."""
+    """Adapt a format that is given as JSON, because a schema cannot be the key of a cache."""
     return adapt_output(codec.loads(encoded, _OUTPUT_PARSER), rules)

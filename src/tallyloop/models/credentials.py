@@ -18,7 +18,7 @@ from tallyloop.core.errors import ErrorKind, ModelError
 # A credential is refreshed this long before it expires. Managed identities on Azure and Google
 # Cloud hand out the same token until about five minutes before that.
 REFRESH_MARGIN = 240.0
-_LONGEST_WAIT = 30.0
+_MAX_WAIT_SECONDS = 30.0
 # A call that has a valid credential waits only this long for the next. The refresh goes on.
 _WAIT_WHILE_VALID = 5.0
 # One with no stated expiry is fetched for each call, and again if that call then queues this long.
@@ -122,7 +122,7 @@ class CredentialSource:
         self._credential: Credential | None = None
         self._refresh: _Refresh | None = None
         self._lock = threading.Lock()
-        _fork.in_child(self, CredentialSource._leave_parent)
+        _fork.in_child(self, CredentialSource._reset_in_child)
 
     def fetch(self) -> object:
         """Return what `read` takes, or an awaitable of that. This runs in a thread of its own."""
@@ -183,7 +183,7 @@ class CredentialSource:
                     return self._credential  # Another thread has just fetched it.
                 refresh = self._refresh
                 if refresh is None or refresh.seconds_left <= 0:
-                    refresh = self._start(min(timeout, _LONGEST_WAIT))
+                    refresh = self._start(min(timeout, _MAX_WAIT_SECONDS))
             try:
                 async with asyncio.timeout(refresh.seconds_left):
                     outcome = await asyncio.wrap_future(refresh.outcome)
@@ -191,8 +191,10 @@ class CredentialSource:
                 outcome = self._too_slow(refresh)
             is_transient = isinstance(outcome, _Failure) and outcome.kind is ErrorKind.TRANSIENT
             if is_transient and delays and refresh.seconds_left > 2 * delays[0]:
-                timeout, outcome = refresh.seconds_left - delays[0], None
-                await asyncio.sleep(delays.pop(0))
+                delay = delays.pop(0)
+                timeout = refresh.seconds_left - delay  # All the attempts share one deadline.
+                outcome = None
+                await asyncio.sleep(delay)
         if isinstance(outcome, _Failure):
             raise ModelError(f"{outcome.message} {self.advice}", outcome.kind, turned_away=True)
         return outcome
@@ -237,7 +239,10 @@ class CredentialSource:
             self._finish(refresh, None)
 
     def _await_on_this_loop(self, refresh: _Refresh, awaitable: Awaitable[object]) -> None:
-        """The task serves every waiter, so it gets the context variables of none of them."""
+        """Finish a refresh with the result of `awaitable`, in a task of the running loop.
+
+        The task serves every waiter, so it gets the context variables of none of them.
+        """
         task = refresh.task = Context().run(asyncio.ensure_future, awaitable)
         timer = asyncio.get_running_loop().call_later(refresh.seconds_left, task.cancel)
 
@@ -271,7 +276,7 @@ class CredentialSource:
         refresh.outcome.set_result(outcome)
 
     def _failure(self, error: BaseException) -> _Failure:
-        """Only the type of another's exception is told. Its text may quote a secret."""
+        """Describe a failed fetch, without a library's message, which may quote a secret."""
         if isinstance(error, Unavailable):
             return _Failure(str(error))
         message = f"No credential came from {self.name} ({type(error).__name__})."
@@ -283,8 +288,8 @@ class CredentialSource:
         message = f"No credential came from {self.name} in {refresh.seconds:g} s."
         return _Failure(message, ErrorKind.TRANSIENT)
 
-    def _leave_parent(self) -> None:
-        """A forked child keeps the credential, but the parent's refresh does not run in it."""
+    def _reset_in_child(self) -> None:
+        """In a forked child, keep the credential but forget the parent's refresh."""
         self._lock = threading.Lock()
         if self._refresh is not None:
             _fork.never_collect(self._refresh)

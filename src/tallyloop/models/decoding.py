@@ -150,7 +150,10 @@ class Decoder(ABC, Generic[EventT]):
             self.draft.stop = Stop.REFUSAL
 
     def _has_unknown_type(self, data: bytes) -> bool:
-        """A new type of event may give a known field another shape, and that is not a fault."""
+        """Say whether a frame is of a type of event that this decoder does not know.
+
+        A new type of event may give a known field another shape, and that is not a fault.
+        """
         event = json_or_text(data)
         if not isinstance(event, dict):
             return False

@@ -73,8 +73,8 @@ class HttpModel(GenerativeModel):
         self.target = target
         self._wire = WIRES[target.provider.protocol]
         self._pricing = Pricing(target, base_url)
-        self._window_lock = threading.Lock()
-        _fork.in_child(self, HttpModel._reset_window_lock)
+        self._listing_lock = threading.Lock()
+        _fork.in_child(self, HttpModel._reset_listing_lock)
         # These are the memos of the conversations whose credential has just been rejected.
         self._reauthorizing: WeakSet[object] = WeakSet()
         self.connect_to(base_url)
@@ -106,7 +106,7 @@ class HttpModel(GenerativeModel):
         """
         if source := self.target.credentials:
             self._adopt_project(await source.fresh(self.target.progress_timeout))
-        if self.target.effort and not self._sources.asks:
+        if self.target.effort and not self._sources.times_asked:
             await self._ask_server()
 
     async def generate(self, request: Request, draft: Draft) -> None:
@@ -129,24 +129,9 @@ class HttpModel(GenerativeModel):
         try:
             await self._transport.stream(request.id, body, decoder, credential)
         except ModelError as error:
-            key_variables = target.provider.key_variables
-            if error.status == 403 and target.provider.cloud:
-                advice = f"{_ADVICE_FOR_ACCESS} {ADVICE_FOR_KEY}"
-                error.args = (str(error).replace(ADVICE_FOR_KEY, advice),)
-            if error.kind is ErrorKind.AUTH and credential is not None:
-                self._reject(credential, error, request, may_retry=not is_second_try)
-            elif error.kind is ErrorKind.AUTH and key_variables:
-                error.args = (f"{error} It is read from {key_variables[0]}, or api_key=.",)
+            self._handle_denied_access(error, request, credential, may_retry=not is_second_try)
             if draft.stop is None:
-                candidates = list(pdf_lessons(lessons, error, request, target))
-                if error.rejected:
-                    candidates[:0] = possible_lessons(lessons, error.rejected, request, target)
-                if error.rejected or candidates:
-                    # Another call may have met the same rejection while this one was under way.
-                    has_learned = self._sources.lessons is not lessons
-                    error.adapted = has_learned or self._learn(candidates, request, body)
-                elif error.kind is ErrorKind.BAD_REQUEST and lessons.are_about_pdfs:
-                    self._withdraw_lessons(request)  # Its PDFs were not the cause.
+                self._learn_from(error, request, body, target, lessons)
             await self._pricing.load()
             raise
         finally:
@@ -172,7 +157,7 @@ class HttpModel(GenerativeModel):
 
         The server is asked only once. The result is `None` if none of the three is known.
         """
-        if not self.context_window and not self._sources.asks:
+        if not self.context_window and not self._sources.times_asked:
             await self._ask_server()
         return await self.known_window()
 
@@ -208,7 +193,8 @@ class HttpModel(GenerativeModel):
         """Return `tools` with their schemas adapted, and no more of them than the model takes."""
         refused = self._sources.lessons.refused_schemas
         rules = self.profile.tool_schema_rules
-        return adapting.adapted(tools, rules, refused, quiet=True).specs  # Sending them will warn.
+        # This is quiet, because sending the tools gives the same warnings.
+        return adapting.tools_under_rules(tools, rules, refused, quiet=True).specs
 
     @property
     def longest_reply(self) -> int:
@@ -229,10 +215,10 @@ class HttpModel(GenerativeModel):
     @property
     def hosted_support(self) -> HostedSupport:
         """The hosted tools and options that both the protocol and the model's profile have."""
-        most, profile = self._wire.hosted, self.profile
-        options = [each for each in most.search_options if each in profile.search_options]
-        return most._replace(
-            tools=tuple(each for each in most.tools if each in profile.hosted_tools),
+        offered, profile = self._wire.hosted, self.profile
+        options = [each for each in offered.search_options if each in profile.search_options]
+        return offered._replace(
+            tools=tuple(each for each in offered.tools if each in profile.hosted_tools),
             search_options=tuple(options),
             with_functions=profile.hosted_with_functions,
         )
@@ -279,8 +265,10 @@ class HttpModel(GenerativeModel):
         return f"<model {self.target.origin}>"
 
     def _transport_for(self, target: Target) -> Transport:
-        place = (self._base_url, target.provider, self.name, target.project, target.location)
-        return Transport(request_url(*place), target, request_url(*place, streams=False))
+        url = partial(
+            request_url, self._base_url, target.provider, self.name, target.project, target.location
+        )
+        return Transport(url(streams=True), target, url(streams=False))
 
     async def _credential_for(self, draft: Draft) -> "Credential":
         """Return the credential that `prepare` fetched, or a new one if it has expired since."""
@@ -305,7 +293,25 @@ class HttpModel(GenerativeModel):
         self._transport = self._transport_for(target)
         self.target = target
 
-    def _reject(
+    def _handle_denied_access(
+        self,
+        error: ModelError,
+        request: Request,
+        credential: "Credential | None",
+        *,
+        may_retry: bool,
+    ) -> None:
+        """If `error` is about the key or a permission, add advice to it, and drop a credential."""
+        provider = self.target.provider
+        if error.status == 403 and provider.cloud:
+            advice = f"{_ADVICE_FOR_ACCESS} {ADVICE_FOR_KEY}"
+            error.args = (str(error).replace(ADVICE_FOR_KEY, advice),)
+        if error.kind is ErrorKind.AUTH and credential is not None:
+            self._drop_credential(credential, error, request, may_retry=may_retry)
+        elif error.kind is ErrorKind.AUTH and provider.key_variables:
+            error.args = (f"{error} It is read from {provider.key_variables[0]}, or api_key=.",)
+
+    def _drop_credential(
         self, credential: "Credential", error: ModelError, request: Request, *, may_retry: bool
     ) -> None:
         """Drop a credential that may have expired, and let the loop call once with a new one."""
@@ -341,7 +347,30 @@ class HttpModel(GenerativeModel):
         )
         return tools, self._wire.encode(adapted, target)
 
-    def _learn(self, candidates: list[Lessons], request: Request, body: Body) -> bool:
+    def _learn_from(
+        self, error: ModelError, request: Request, body: Body, target: Target, lessons: Lessons
+    ) -> None:
+        """Change the profile as a rejection suggests, and set `error.adapted` if a retry may work.
+
+        Args:
+            error: The provider's error.
+            request: The request that it answers.
+            body: That request as it was sent.
+            target: The settings and the profile that it was sent with.
+            lessons: What had been learned when it was sent.
+        """
+        candidates: list[Lessons] = []
+        if error.rejected:
+            candidates += possible_lessons(lessons, error.rejected, request, target)
+        candidates += pdf_lessons(lessons, error, request, target)
+        if error.rejected or candidates:
+            # Another call may have met the same rejection while this one was under way.
+            has_learned = self._sources.lessons is not lessons
+            error.adapted = has_learned or self._try_lessons(candidates, request, body)
+        elif error.kind is ErrorKind.BAD_REQUEST and lessons.are_about_pdfs:
+            self._withdraw_lessons(request)  # Its PDFs were not the cause.
+
+    def _try_lessons(self, candidates: list[Lessons], request: Request, body: Body) -> bool:
         """Try the first lesson that would change the rejected request, and say if there was one.
 
         So nothing is learned about a setting that the request lacked, or that the user has fixed.
@@ -367,10 +396,10 @@ class HttpModel(GenerativeModel):
             self._update_profile()
 
     async def _ask_server(self) -> None:
-        """Tasks that come together share one answer."""
-        sources, asks_before = self._sources, self._sources.asks
-        while sources.asks == asks_before:
-            if not self._window_lock.acquire(blocking=False):
+        """Ask the server what the model accepts. Concurrent tasks share one request."""
+        sources, asked_before = self._sources, self._sources.times_asked
+        while sources.times_asked == asked_before:
+            if not self._listing_lock.acquire(blocking=False):
                 # The task that is asking may be on another event loop, so this one has to poll.
                 await asyncio.sleep(0.01)
                 continue
@@ -380,11 +409,11 @@ class HttpModel(GenerativeModel):
                 self.context_window = self.context_window or sources.listed.get("context_window")
                 return
             finally:
-                self._window_lock.release()
+                self._listing_lock.release()
 
-    def _reset_window_lock(self) -> None:
-        """A task of the parent may have had it, and does not run in a forked child."""
-        self._window_lock = threading.Lock()
+    def _reset_listing_lock(self) -> None:
+        """Give a forked child a new lock, since a task of the parent may have had the old one."""
+        self._listing_lock = threading.Lock()
 
     def _update_profile(self) -> None:
         self.target = self._target_with(self._sources.lessons)
@@ -426,7 +455,7 @@ def _restore_tool_names(request: Request, draft: Draft) -> None:
 
 
 def _tool_names(request: Request) -> dict[str, str]:
-    """The model calls each tool by its wire name, which may not be the name that the user gave."""
+    """Return each tool's own name, by the name that the model calls it by."""
     return request.memo.value(
         _tool_names,
         (request.tools,),

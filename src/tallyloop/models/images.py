@@ -27,7 +27,7 @@ def is_within(image: Image, *, max_bytes: int, max_side: int) -> bool:
 
 
 def openai_tokens(image: Image) -> int:
-    """OpenAI's older models count large tiles, and its newer ones count small patches."""
+    """Return the larger of OpenAI's counts: older models count tiles, and newer ones patches."""
     width, height = dimensions(image)
     tiles = min(_squares_to_cover(width, height, side=512), _OPENAI_MAX_TILES)
     patches = _squares_to_cover(width, height, side=32)
@@ -35,12 +35,12 @@ def openai_tokens(image: Image) -> int:
 
 
 def anthropic_tokens(image: Image) -> int:
-    """Claude counts small patches, and scales down an image that has too many."""
+    """Return Claude's count of small patches. It scales down an image that has too many."""
     return min(_squares_to_cover(*dimensions(image), side=28), _ANTHROPIC_MAX_TOKENS)
 
 
 def gemini_tokens(image: Image) -> int:
-    """Gemini counts every image alike."""
+    """Return Gemini's count, which is the same for every image."""
     return _GEMINI_TOKENS
 
 

@@ -38,7 +38,7 @@ _MENTION_CHARS = 8
 _BEFORE_MENTION = re.compile(r"""(?:[^.!?\s] |(?:^|[\s:=(])["'(\[]|    )\Z""")
 _AFTER_MENTION = re.compile(r"""[,.;:)\]|]| [a-z]|(?:["']|\*\*)(?:[\s,.;:)\]]|\Z)""")
 # A reply has a block or two. Any after this many stay in the text, which bounds the work.
-_MOST_BLOCKS = 16
+_MAX_BLOCKS = 16
 
 
 class ReasoningTags:
@@ -113,7 +113,7 @@ class ReasoningTags:
             self._blank.append(self._held)
             self._held = ""
             return False
-        if start[0] in _FIRST_CHARACTERS and len(self._closed_blocks) < _MOST_BLOCKS:
+        if start[0] in _FIRST_CHARACTERS and len(self._closed_blocks) < _MAX_BLOCKS:
             for opener in _CLOSER_BY_OPENER:
                 if not opener.startswith(start[: len(opener)]) or self._was_asked_for(opener):
                     continue

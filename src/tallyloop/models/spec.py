@@ -12,7 +12,7 @@ from tallyloop.core.errors import ConfigError
 from tallyloop.core.text import require_name
 from tallyloop.core.usage import Price
 from tallyloop.models import endpoint
-from tallyloop.models.access import ApiKey, find_access
+from tallyloop.models.access import Access, ApiKey, find_access
 from tallyloop.models.http_model import HttpModel
 from tallyloop.models.local.model import LocalModel
 from tallyloop.models.profiles.profile import ModelProfile
@@ -121,8 +121,7 @@ def open_model(
         print(Session(model).ask_sync("Hello").text)
     """
     provider, name = resolve_spec(spec)
-    wire = WIRES[provider.protocol]
-    if store and not wire.can_store:
+    if store and not WIRES[provider.protocol].can_store:
         raise ConfigError(f"store=True needs the Responses protocol, which {spec} lacks.")
     try:
         access = find_access(
@@ -140,17 +139,7 @@ def open_model(
         if not _keys_are_optional.get():
             raise
         access = find_access(provider, name, _NOWHERE, api_key="")
-    url, headers = access.url, access.key_header
-    # Another server may need no key, and the user's own headers may carry one.
-    key_is_optional = base_url or extra_headers or endpoint.base_url_in_environment(provider)
-    needs_key = provider.needs_key and not _keys_are_optional.get()
-    if needs_key and not (headers or access.credentials or key_is_optional):
-        source = provider.key_variables[0] if provider.key_variables else "api_key="
-        raise ConfigError(f"No API key for {provider.name}. Set {source}.")
-    headers |= endpoint.headers_in_environment(provider)
-    if wire.version_header and not provider.version_in_body:
-        headers[wire.version_header] = api_version
-    all_headers = [*headers.items(), *(extra_headers or {}).items()]
+    _require_key(provider, access, base_url, extra_headers)
 
     overrides = _overrides_in(profile)
     if images is not None:
@@ -181,20 +170,46 @@ def open_model(
         ca_file=None if ca_file is None else os.fspath(ca_file),
         extra_body=dict(extra_body or {}),
         auth_header=auth_header or provider.auth_header,
-        headers={header.lower(): value for header, value in all_headers},
+        headers=_headers(provider, access, api_version, extra_headers or {}),
         credentials=access.credentials,
         project=access.project,
         location=access.location,
     )
-    if url is not None:
-        return HttpModel(target, url)
+    if access.url is not None:
+        return HttpModel(target, access.url)
     if base_url:
         raise ConfigError("local starts its own server. For yours, use chat:NAME with base_url.")
     return LocalModel(target)
 
 
+def _require_key(
+    provider: Provider,
+    access: Access,
+    base_url: str | None,
+    extra_headers: Mapping[str, str] | None,
+) -> None:
+    """Raise `ConfigError` if requests would go to the provider's own server with no key."""
+    # Another server may need no key, and the user's own headers may carry one.
+    key_is_optional = base_url or extra_headers or endpoint.base_url_in_environment(provider)
+    needs_key = provider.needs_key and not _keys_are_optional.get()
+    if needs_key and not (access.key_header or access.credentials or key_is_optional):
+        source = provider.key_variables[0] if provider.key_variables else "api_key="
+        raise ConfigError(f"No API key for {provider.name}. Set {source}.")
+
+
+def _headers(
+    provider: Provider, access: Access, api_version: str, extra_headers: Mapping[str, str]
+) -> dict[str, str]:
+    """Return the headers of every request, named in lower case. The user's override the others."""
+    headers = access.key_header | endpoint.headers_in_environment(provider)
+    version_header = WIRES[provider.protocol].version_header
+    if version_header and not provider.version_in_body:
+        headers[version_header] = api_version
+    return {name.lower(): value for name, value in (*headers.items(), *extra_headers.items())}
+
+
 def _without_provider(base_model: str | None) -> str | None:
-    """A base model may be written as a spec, such as "openai:gpt-5"."""
+    """Return the name of a base model, which may be written as a spec such as "openai:gpt-5"."""
     if base_model is None:
         return None
     require_name("base_model", base_model)

@@ -200,7 +200,7 @@ class Transcript(ABC):
             return [part for part in parts if not isinstance(part, str) or part.strip()]
         return ["\n\n".join(map(str, parts))]
 
-    def split_images(
+    def split_files(
         self, calls: AnsweredCalls, *, documents: bool = True
     ) -> tuple[list[str], UserMessage | None]:
         """Take the images and PDFs out of tool results, where a result can only be text.
@@ -272,6 +272,8 @@ class Transcript(ABC):
         with memoryview(self.encoded) as view:  # A view saves one copy of the whole conversation.
             if not self._has_pdf or start > 1 or end < PIECE_BYTES:
                 return b"".join((head, view[start:end], marked, closing, tail))
+            # A large PDF would be copied in every round. So each whole piece of `encoded` is copied
+            # once, and later bodies share it. Only the first and the last piece are made anew.
             count = end // PIECE_BYTES
             for number in range(len(self._pieces), count):
                 self._pieces.append(bytes(view[number * PIECE_BYTES : (number + 1) * PIECE_BYTES]))

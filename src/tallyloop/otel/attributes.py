@@ -26,7 +26,7 @@ _FINISH_REASONS = {Stop.END_TURN: "stop", Stop.MAX_TOKENS: "length", Stop.REFUSA
 
 
 def of_operation(operation: str, context: TraceContext) -> Attributes:
-    """Returns the attributes that every span has."""
+    """Return the attributes that every span has."""
     attributes: Attributes = {"gen_ai.operation.name": operation}
     if context.session_id:
         attributes["gen_ai.conversation.id"] = context.session_id
@@ -34,18 +34,18 @@ def of_operation(operation: str, context: TraceContext) -> Attributes:
 
 
 def of_run(row: CallRow) -> Attributes:
-    """Returns the id and the labels of the run that made a call."""
+    """Return the id and the labels of the run that made a call."""
     labels = {f"tallyloop.label.{name}": value for name, value in row.labels.items()}
     return {"tallyloop.run.id": row.run, **labels}
 
 
 def of_agent(name: str | None) -> Attributes:
-    """Returns the attribute that names an agent, if it has a name."""
+    """Return the attribute that names an agent, if it has a name."""
     return {"gen_ai.agent.name": name} if name else {}
 
 
 def of_request(row: CallRow, context: TraceContext) -> Attributes:
-    """Returns what is known about a model call when it starts."""
+    """Return what is known about a model call when it starts."""
     return {
         **of_operation("generate_content" if row.provider == "gemini" else "chat", context),
         **of_run(row),
@@ -61,7 +61,7 @@ def of_request(row: CallRow, context: TraceContext) -> Attributes:
 
 
 def of_response(row: CallRow) -> Attributes:
-    """Returns what is known about a model call once it has ended."""
+    """Return what is known about a model call once it has ended."""
     seconds_to_first_chunk = None
     if row.first_token_ms is not None:
         seconds_to_first_chunk = row.first_token_ms / 1000
@@ -84,7 +84,7 @@ def of_response(row: CallRow) -> Attributes:
 
 
 def of_tool(call: ToolCall, context: TraceContext) -> Attributes:
-    """Returns the attributes of a tool call, without its arguments."""
+    """Return the attributes of a tool call, without its arguments."""
     return {
         **of_operation("execute_tool", context),
         "gen_ai.tool.name": exportable(call.name, _MAX_TOOL_NAME_CHARS),
@@ -94,14 +94,14 @@ def of_tool(call: ToolCall, context: TraceContext) -> Attributes:
 
 
 def call_error_type(row: CallRow) -> str | None:
-    """Returns the `error.type` of a model call, or None if it succeeded."""
+    """Return the `error.type` of a model call, or None if it succeeded."""
     if row.status is CallStatus.OK:
         return None
     return row.error or row.status.value
 
 
 def run_error_type(error: Exception) -> str:
-    """Returns the `error.type` of a run that ended with this error."""
+    """Return the `error.type` of a run that ended with this error."""
     if isinstance(error, ModelError):
         return error.kind.value
     if isinstance(error, Cancelled):
@@ -110,19 +110,19 @@ def run_error_type(error: Exception) -> str:
 
 
 def finish_reason(stop: Stop) -> str:
-    """Returns the conventions' name for a stop reason, or ours if they have none."""
+    """Return the conventions' name for a stop reason, or ours if they have none."""
     return _FINISH_REASONS.get(stop, stop.value)
 
 
 def exportable(text: str, max_chars: int = _MAX_CONTENT_CHARS) -> str:
-    """Shortens a text, and replaces its lone surrogates, which an exporter cannot encode."""
+    """Shorten a text, and replace its lone surrogates, which an exporter cannot encode."""
     if len(text) > max_chars:
         text = text[:max_chars] + "..."
     return without_surrogates(text)
 
 
 def output_messages(texts: Mapping[str, str], reason: str | None = None) -> str:
-    """Returns the JSON for `gen_ai.output.messages`.
+    """Return the JSON for `gen_ai.output.messages`.
 
     Args:
         texts: What the model wrote, under the keys "reasoning" and "text".

@@ -93,7 +93,7 @@ class RunSpans:
         self._last_event_at = 0
 
     def record(self, event: Event) -> None:
-        """Starts, ends or annotates a span for the run's next event."""
+        """Start, end or annotate a span for the run's next event."""
         self._last_event_at = time.time_ns()
         match event:
             case TextDelta():
@@ -132,7 +132,7 @@ class RunSpans:
                 self._end_run(event)
 
     def abandon(self, *, stopped_just_now: bool) -> None:
-        """Ends every open span of a run that will send no more events.
+        """End every open span of a run that will send no more events.
 
         Args:
             stopped_just_now: Whether the run is known to have lasted until now. If not, the spans
@@ -145,7 +145,7 @@ class RunSpans:
         _end_span(self._run_span(), error_type, ended_at)
 
     def _run_span(self, started_at: int | None = None) -> Span:
-        """Returns the run's span, which is started when it is first needed."""
+        """Return the run's span, which is started when it is first needed."""
         if self._span is None:
             run_attributes = attributes.of_operation("invoke_agent", self._context)
             run_attributes |= attributes.of_agent(self._agent_name)
@@ -158,7 +158,7 @@ class RunSpans:
         return self._span
 
     def _note_agent(self, name: str | None) -> None:
-        """Notes which agent has the conversation. The first that is known may name the run."""
+        """Note which agent has the conversation. The first that is known may name the run."""
         if name and not self._agent_name and self._active_agent is None:
             self._agent_name = name
             if self._span is not None:  # A resumed run may begin with a tool call.

@@ -76,7 +76,7 @@ class OtelSink:
         self._by_task: dict[asyncio.Task[Any], dict[int, TraceContext]] = {}
 
     def span_of(self, context: ToolContext) -> trace.Span:
-        """Returns the span of a running tool call, so that the tool can nest its own beneath it.
+        """Return the span of a running tool call, so that the tool can nest its own beneath it.
 
         Args:
             context: The context that the tool was given.
@@ -92,7 +92,7 @@ class OtelSink:
         return tool.span if tool else trace.INVALID_SPAN
 
     def emit(self, event: Event, /) -> None:
-        """Starts, ends or annotates a span. An agent calls this with each of its events."""
+        """Start, end or annotate a span. An agent calls this with each of its events."""
         if not self._record_content and isinstance(event, TextDelta | ThinkingDelta):
             return
         if isinstance(event, ToolArgumentsDelta | OutputDelta | ToolProgress):
@@ -139,7 +139,7 @@ class OtelSink:
             self._abandon(context, stopped_just_now=task.cancelled())
 
     def _abandon(self, context: TraceContext, *, stopped_just_now: bool) -> None:
-        """Ends the spans of the open run with this context, if there is one."""
+        """End the spans of the open run with this context, if there is one."""
         run = self._runs.get(context)
         if run:
             self._forget(context)
@@ -154,7 +154,7 @@ class OtelSink:
 
 
 def _is_from_a_later_run(event: Event, run: _OpenRun) -> bool:
-    """Returns whether the open run has died, and the event is from a new or a resumed one."""
+    """Return whether the open run has died, and the event is from a new or a resumed one."""
     row = event.row if isinstance(event, GenerationStarted | CallRecorded) else None
     if row and run.spans.run_id not in (None, row.run):
         return True

@@ -26,13 +26,13 @@ from tallyloop.testing.wires.responses import ResponsesWire
 Step: TypeAlias = Reply | HttpError | Raw | str | ToolCall
 
 _KEEPALIVE_SECONDS = 0.02
-# The protocol of a request is known by the end of its path.
 # Unless one of its variables is set, a test's model must not go looking for a cloud's credentials.
 _CREDENTIAL_VARIABLES = {
     "bedrock": ("AWS_BEARER_TOKEN_BEDROCK", "AWS_ACCESS_KEY_ID"),
     "vertex": ("CLOUDSDK_AUTH_ACCESS_TOKEN", "GOOGLE_APPLICATION_CREDENTIALS"),
 }
 
+# The protocol of a request is known by the end of its path.
 WIRES: dict[str, type[Wire]] = {
     "/chat/completions": ChatWire,
     "/responses": ResponsesWire,
@@ -128,7 +128,7 @@ class FakeProvider:
         self._headers = dict(headers or {})
 
     def model(self, spec: str = "chat:fake", **options: Any) -> GenerativeModel:
-        """Returns a real driver that sends its requests to this server. Call it inside the block.
+        """Return a real driver that sends its requests to this server. Call it inside the block.
 
         Args:
             spec: The protocol or provider and a model's name, as for `open_model`.
@@ -144,7 +144,7 @@ class FakeProvider:
         return open_model(spec, base_url=self.base_url, **options)
 
     def __enter__(self) -> Self:
-        """Starts the server, and sets `base_url`."""
+        """Start the server, and set `base_url`."""
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         scheme = "https" if self._tls else "http"
         self.base_url = f"{scheme}://127.0.0.1:{listener.getsockname()[1]}/v1"
@@ -156,7 +156,7 @@ class FakeProvider:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Stops the server, and raises the script's exception if there was one."""
+        """Stop the server, and raise the script's exception if there was one."""
         self._stop.set()
         self._thread.join()
         # Otherwise a failed assertion in a script would be mistaken for a provider's failure.
@@ -265,7 +265,7 @@ async def _stream_reply(
 
 
 def _frames_with_fault(reply: Reply, wire: Wire) -> list[bytes]:
-    """Returns the frames to send. A fault either inserts a bad frame or ends them early."""
+    """Return the frames to send. A fault either inserts a bad frame or ends them early."""
     frames = wire.frames(reply)
     if reply.fault is None:
         return frames

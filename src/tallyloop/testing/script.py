@@ -20,7 +20,7 @@ CLOSING_FRAMES = 3
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
-    """Returns a tool call, for use as a step of a script or in a `Reply`.
+    """Return a tool call, for use as a step of a script or in a `Reply`.
 
     For a call whose arguments are not valid JSON, write `ToolCall(name, None, raw_arguments=...)`.
 
@@ -127,12 +127,12 @@ class Raw:
 
 
 def words(text: str) -> list[str]:
-    """Splits a text into the deltas that it is streamed in, which join to give it back exactly."""
+    """Split a text into the deltas that it is streamed in, which join to give it back exactly."""
     return re.findall(r"\s*\S+|\s+", text)
 
 
 def argument_text(tool_call: ToolCall) -> str:
-    """Returns a scripted call's arguments as the text that a model would write."""
+    """Return a scripted call's arguments as the text that a model would write."""
     if tool_call.arguments is None:
         return tool_call.raw_arguments
     return json.dumps(tool_call.arguments)
@@ -159,7 +159,7 @@ class Script(Generic[RequestT, StepT]):
             self._steps = iter(steps)
 
     def next(self, request: RequestT) -> StepT | Reply | None:
-        """Returns the next step, or None if there is none. A text or a call becomes a `Reply`."""
+        """Return the next step, or None if there is none. A text or a call becomes a `Reply`."""
         step = self._steps(request) if callable(self._steps) else next(self._steps, None)
         if isinstance(step, str):
             return Reply(step)

@@ -64,11 +64,11 @@ class ScriptedModel(GenerativeModel):
         self._price = price
 
     def cost(self, usage: Usage, raw_usage: object = None) -> Decimal | None:
-        """Returns what `usage` costs in USD at the model's `price`, or None if it has none."""
+        """Return what `usage` costs in USD at the model's `price`, or None if it has none."""
         return self._price.cost(usage) if self._price else None
 
     def search_fee(self, searches: int, served: Served | None = None) -> Decimal | None:
-        """Returns the fee in USD for so many searches, or None if the model's `price` has none."""
+        """Return the fee in USD for so many searches, or None if the model's `price` has none."""
         return self._price.search_fee(searches) if self._price else None
 
     @property
@@ -81,7 +81,7 @@ class ScriptedModel(GenerativeModel):
         )
 
     async def generate(self, request: Request, draft: Draft) -> None:
-        """Notes the request, and writes the script's next reply to `draft`.
+        """Note the request, and write the script's next reply to `draft`.
 
         Raises:
             StateError: A tool call in the request does not have exactly one result.
@@ -120,7 +120,7 @@ async def _play(reply: Reply, draft: Draft) -> None:
 
 
 def _frames(reply: Reply, draft: Draft) -> list[Callable[[], object]]:
-    """Returns a function for each frame of the reply, which writes that frame to the draft."""
+    """Return a function for each frame of the reply, which writes that frame to the draft."""
 
     def add_call(call: ToolCall) -> None:
         part = draft.open("call", call.name, call.provider_id)
@@ -143,7 +143,7 @@ def _frames(reply: Reply, draft: Draft) -> list[Callable[[], object]]:
             draft.report_cost(reply.billed_usd)
 
     def end_mark() -> None:
-        """Writes nothing. It makes `Reply.after` count the same frames as it does over HTTP."""
+        """Write nothing. It makes `Reply.after` count the same frames as it does over HTTP."""
 
     return [
         *(partial(draft.add_thinking, word) for word in words(reply.thinking)),

@@ -154,7 +154,7 @@ class PlainData:
 
 
 def _not_finite(number: float) -> str | None:
-    """JSON has no such numbers. NaN is how arrays and tables mark a missing value."""
+    """Return what stands for a number that JSON lacks. In a table, NaN marks a missing value."""
     if math.isnan(number):
         return None
     return "Infinity" if number > 0 else "-Infinity"

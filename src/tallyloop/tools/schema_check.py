@@ -27,9 +27,9 @@ from tallyloop.core.text import excerpt
 LOG = logging.getLogger("tallyloop.mcp")
 
 # References that use one another, or a pattern that backtracks, could take years to check.
-_MOST_SECONDS = 1.0
+_MAX_SECONDS = 1.0
 _PROBLEMS_SHOWN = 10
-_LONGEST_PROBLEM = 400
+_MAX_PROBLEM_CHARS = 400
 # The regex package takes memory in proportion to the least count of a repeat.
 _HUGE_REPEAT = re.compile(r"\{[0-9]{5}")
 
@@ -67,7 +67,7 @@ def problems_with(arguments: dict[str, Any], schema: Schema, mask: Callable[[str
         schema: The tool's schema, repaired, and so with no reference to anything outside it.
         mask: Hides the secrets that the schema may show.
     """
-    token = _check.set(_Check(schema, time.monotonic() + _MOST_SECONDS))
+    token = _check.set(_Check(schema, time.monotonic() + _MAX_SECONDS))
     try:
         # Without an empty registry, jsonschema would be willing to fetch a reference.
         validator = _Validator(without(schema, "$schema", "$id"), registry=Registry())
@@ -86,12 +86,12 @@ def _describe(error: ValidationError, mask: Callable[[str], str]) -> str:
     if error.context:
         reasons = dict.fromkeys(_describe(each, mask) for each in error.context[:_PROBLEMS_SHOWN])
         problem = f"fits none of the alternatives ({', or '.join(reasons)})"
-    elif len(error.message) <= _LONGEST_PROBLEM and error.validator != "oneOf":
+    elif len(error.message) <= _MAX_PROBLEM_CHARS and error.validator != "oneOf":
         problem = error.message
     else:
         constraint = {str(error.validator): error.validator_value}
         problem = f"does not fit {codec.dumps(constraint).decode()}"
-    return excerpt(mask(f"{place}: {problem}"), _LONGEST_PROBLEM)
+    return excerpt(mask(f"{place}: {problem}"), _MAX_PROBLEM_CHARS)
 
 
 def _seconds_left() -> float:
@@ -123,7 +123,7 @@ def _reference(validator: Any, reference: str, value: Any, _: Schema) -> _Errors
 
 
 def _format(_validator: Any, _name: str, _value: Any, _: Schema) -> _Errors:
-    """Servers differ too much on what a format allows, so none is checked."""
+    """Skip `format`, because servers differ too much on what one allows."""
     _check.get().skipped += 1
     yield from ()
 
@@ -134,13 +134,13 @@ def _pattern(_validator: Any, pattern: str, value: Any, _: Schema) -> _Errors:
 
 
 def _multiple_of(_validator: Any, step: float, value: Any, _: Schema) -> _Errors:
-    """This goes by the decimal digits, because in binary 19.99 is not a multiple of 0.01."""
+    """Check `multipleOf` in decimal, because in binary 19.99 is not a multiple of 0.01."""
     if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value} is not a multiple of {step}")
 
 
 def _unique_items(_validator: Any, unique: bool, value: Any, _: Schema) -> _Errors:
-    """jsonschema would compare each object with every other, which is slow for a long list."""
+    """Check `uniqueItems` in linear time. jsonschema would compare every pair of objects."""
     if not unique or not isinstance(value, list):
         return
     if len({json.dumps(item, sort_keys=True) for item in value}) < len(value):
@@ -148,7 +148,10 @@ def _unique_items(_validator: Any, unique: bool, value: Any, _: Schema) -> _Erro
 
 
 def _properties(validator: Any, properties: Schema, value: Any, _: Schema) -> _Errors:
-    """Many servers give an optional property a default of null, and leave null out of its type."""
+    """Check `properties`, and allow null for one whose default is null.
+
+    Many servers give an optional property a default of null, and leave null out of its type.
+    """
     if not isinstance(value, dict):
         return
     for name, item in value.items():
@@ -184,7 +187,10 @@ def _additional_properties(validator: Any, allowed: Any, value: Any, schema: Sch
 
 
 def _unevaluated_properties(validator: Any, allowed: Any, value: Any, schema: Schema) -> _Errors:
-    """jsonschema would match the names against any `patternProperties` without a timeout."""
+    """Check `unevaluatedProperties`, unless the schema has `patternProperties` anywhere.
+
+    jsonschema would match the names against those patterns without a timeout.
+    """
     check = _check.get()
     if any("patternProperties" in node for node in walk(check.root)):
         check.skipped += 1
@@ -193,9 +199,10 @@ def _unevaluated_properties(validator: Any, allowed: Any, value: Any, schema: Sc
 
 
 def _one_of(validator: Any, branches: list[Any], value: Any, schema: Schema) -> _Errors:
-    """Authors often write `oneOf` for alternatives that overlap, such as an integer or a number.
+    """Check `oneOf`, and in most cases allow a value that fits several alternatives.
 
-    No call could then avoid fitting two. So that is refused only where it comes from giving the
+    Authors often write `oneOf` for alternatives that overlap, such as an integer or a number. No
+    call could then avoid fitting two. So that is refused only where it comes from giving the
     properties of both, as under "either `id` or `name`".
     """
     check = _check.get()
@@ -220,7 +227,10 @@ def _required_by(schema: Schema | bool) -> set[str]:
 
 
 def _unless_skipped(keyword: _Keyword) -> _Keyword:
-    """Under `not`, say, a constraint that was skipped would make a good value fail."""
+    """Wrap a keyword's check, so that it passes if any constraint inside it was skipped.
+
+    Under `not`, for example, a skipped constraint would make a good value fail.
+    """
 
     def check_exactly(*arguments: Any) -> _Errors:
         check = _check.get()

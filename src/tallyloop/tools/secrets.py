@@ -39,7 +39,7 @@ def masker(settings: Iterable[tuple[str, str]]) -> Callable[[str], str]:
             if not _PLACEHOLDER.fullmatch(secret):
                 secrets.add(secret)
     if not secrets:
-        return str  # which returns a string unchanged
+        return lambda text: text
     # One secret may start with another, and the longer must then be hidden whole.
     longest_first = sorted(secrets, key=len, reverse=True)
     pattern = re.compile("|".join(re.escape(secret) for secret in longest_first))

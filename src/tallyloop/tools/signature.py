@@ -63,7 +63,7 @@ class Signature:
             ) from error
 
     def _inspect(self, name: str, function: Callable[..., Any]) -> None:
-        """Build a pydantic model with one field for each parameter that the model supplies."""
+        """Sort the parameters into contexts and arguments, and describe the arguments."""
         target, bound = _without_partials(function)
         if inspect.isclass(target):
             raise TypeError("it is a class, not a function")
@@ -85,20 +85,10 @@ class Signature:
         self.context_names = set(self._contexts)
         self.needs_deps = any(context.needs_deps for context in self._contexts.values())
 
-        # pydantic reserves names such as "schema", "json" and "_id", so each field has a prefix,
-        # and the names that a call may use are its aliases.
         keys = _keys_of(hints)
         self._keys = {key for choices in keys.values() for key in choices}
-        fields: dict[str, Any] = {
-            f"field_{each}": Annotated[hint, Field(validation_alias=AliasChoices(*keys[each]))]
-            for each, hint in hints.items()
-        }
-        config = ConfigDict(extra="forbid")
-        # As one of pydantic's own classes, it is not searched for source code, which it lacks.
-        self._model: type[BaseModel] = create_model(
-            name, __config__=config, __module__="pydantic", **fields
-        )
-        self._model.model_rebuild()  # raises NameError if a nested type uses an undefined name
+        self._model = _arguments_model(name, hints, keys)
+
         schema = self._model.model_json_schema(schema_generator=SchemaWithoutTitles)
         schema.pop("title", None)
 
@@ -196,6 +186,27 @@ def signature_of(name: str, function: Callable[..., Any]) -> Signature:
     return known[key]
 
 
+def _arguments_model(
+    name: str, hints: dict[str, Any], keys: dict[str, list[str]]
+) -> type[BaseModel]:
+    """Return a pydantic model with a field for each parameter, which is read from its `keys`.
+
+    Raises:
+        NameError: A nested type uses an undefined name.
+    """
+    # pydantic reserves names such as "schema", "json" and "_id", so each field has a prefix,
+    # and the names that a call may use are its aliases.
+    fields: dict[str, Any] = {
+        f"field_{each}": Annotated[hint, Field(validation_alias=AliasChoices(*keys[each]))]
+        for each, hint in hints.items()
+    }
+    config = ConfigDict(extra="forbid")
+    # As one of pydantic's own classes, it is not searched for source code, which it lacks.
+    model: type[BaseModel] = create_model(name, __config__=config, __module__="pydantic", **fields)
+    model.model_rebuild()
+    return model
+
+
 def _annotated_function(target: Callable[..., Any]) -> Callable[..., Any]:
     """Return the function that has a callable's annotations."""
     if inspect.isroutine(target):
@@ -224,7 +235,11 @@ def _keys_of(hints: dict[str, Any]) -> dict[str, list[str]]:
     for key in taken:
         if taken.count(key) > 1:
             raise TypeError(f"two of its parameters have the name or alias {key!r}")
-    return {name: own if name in taken else [*own, name] for name, own in keys.items()}
+    # A parameter that has an alias may also be given by its name, unless that is another's alias.
+    for name, own in keys.items():
+        if name not in taken:
+            own.append(name)
+    return keys
 
 
 def _aliases_in(hint: Any) -> list[str]:

@@ -194,7 +194,7 @@ class _Messages(Transcript):
         return item
 
     def _content_blocks(self, message: UserMessage | ToolResult) -> list[Json]:
-        """Blank text is left out, because the server rejects it."""
+        """Return a message's content as blocks, without blank text, which the server rejects."""
         parts = self.parts_of(message)
         return [_content_block(part) for part in parts if not isinstance(part, str) or part.strip()]
 

@@ -107,7 +107,7 @@ class PublishedPrice(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _rates_at(price: PublishedPrice, minute: int) -> Rates | None:
-    """Rates are cached for one minute only, since they may change with the date or time of day."""
+    """Return the rates of one minute, counted from the epoch. They may vary by date or by hour."""
     found = _find(price.model, price.provider_id, price.url, or_maker=price.or_maker)
     if found is None:
         return None

@@ -42,7 +42,7 @@ class Pricing:
         self._target = target
         self._asked = _price_asked_for(target, base_url)
         self._last_served: _Candidates = ()
-        self._dearest_served = self._asked
+        self._highest_served = self._asked
 
     @property
     def is_loaded(self) -> bool:
@@ -113,7 +113,7 @@ class Pricing:
 
         Writing the input to the prompt cache can cost more than not caching it, and a request for
         a cheap tier can be served in the standard one. An alias, or an account's default tier, may
-        be dearer than what was asked for, which only an earlier reply shows. So each is priced.
+        cost more than what was asked for, which only an earlier reply shows. So each is priced.
         """
         uncached = Usage(input_tokens, output_tokens)
         all_written = Usage(input_tokens, output_tokens, cache_write_tokens=input_tokens)
@@ -124,8 +124,8 @@ class Pricing:
         possible = [self._asked]
         if self._asked.service_tier:
             possible.append(self._asked._replace(service_tier=None))
-        if self._dearest_served is not None and self._dearest_served is not self._asked:
-            possible.append(self._dearest_served)
+        if self._highest_served is not None and self._highest_served is not self._asked:
+            possible.append(self._highest_served)
         lifetimes = self._longest_cache_lifetime(input_tokens)
         costs = []
         for price in possible:
@@ -137,15 +137,15 @@ class Pricing:
         return max((cost for cost in costs if cost is not None), default=None)
 
     def _note_served(self, candidates: _Candidates) -> None:
-        """Remember the dearest price at which a call has been served, for `highest_cost`."""
+        """Remember the highest price at which a call has been served, for `highest_cost`."""
         self._last_served = candidates
-        dearest = self._dearest_served
-        to_beat = (dearest.cost(_SAMPLE, None) if dearest else None) or 0
+        highest = self._highest_served
+        to_beat = (highest.cost(_SAMPLE, None) if highest else None) or 0
         for price in candidates:
             cost = price.cost(_SAMPLE, None)
             if cost is not None:
                 if cost > to_beat:
-                    self._dearest_served = price
+                    self._highest_served = price
                 return
 
     def _caches_for_an_hour(self) -> bool:
@@ -203,7 +203,7 @@ def _vertex_location(target: Target, base_url: URL) -> str | None:
 
 
 def _tier(name: str | None) -> str | None:
-    """The tier "auto" leaves the choice to the provider, so it says nothing about the price."""
+    """Return a tier's name in lower case, or `None` for "auto", which says nothing of the price."""
     if name is None or name == "auto":
         return None
     return name.lower()
@@ -235,7 +235,7 @@ def _prices_as_served(
 
 
 def _only_repeats(served_model: str, name_asked: str) -> bool:
-    """A reply may give back the name that was asked for, even without its date or its variant."""
+    """Say whether a reply names the model that was asked for, even without its date or variant."""
     if not name_asked.startswith(served_model):
         return False
     rest = name_asked.removeprefix(served_model)

@@ -7,7 +7,7 @@ that imitate its two protocols may leave either out, and often only their total 
 from typing import NamedTuple
 
 # A total may be above its parts by the tokens of a stop sequence, as it is at Cerebras.
-_LONGEST_STOP_SEQUENCE = 8
+_MAX_STOP_SEQUENCE_TOKENS = 8
 
 
 class ReportedCounts(NamedTuple):
@@ -41,13 +41,14 @@ class ReportedCounts(NamedTuple):
         excess = total - input_tokens - output
         if excess <= 0:
             return self
+        # Look for the counts that add up to just the excess. Those are what was left out.
         for of_reasoning in (reasoning, 0):
             for of_cache in (0, read + written, written, read):
                 if of_reasoning + of_cache == excess:
                     return self._replace(
                         input_tokens=input_tokens + of_cache, output_tokens=output + of_reasoning
                     )
-        if self.reasoning_tokens is not None and excess <= _LONGEST_STOP_SEQUENCE:
+        if self.reasoning_tokens is not None and excess <= _MAX_STOP_SEQUENCE_TOKENS:
             return self
         if not input_tokens:
             return self._replace(input_tokens=excess)

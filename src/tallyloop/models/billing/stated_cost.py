@@ -16,7 +16,7 @@ _TICK_DIGITS = 10
 _DOLLAR_FIELDS = ("cost", "cost_usd", "estimated_cost")
 _COST_FIELDS = frozenset({_TICKS_FIELD, *_DOLLAR_FIELDS})
 # OpenRouter's fee for a call with the customer's own key is 5% of the upstream charge at most.
-_LARGEST_FEE = Decimal("0.1")
+_MAX_FEE_SHARE = Decimal("0.1")
 
 
 def report_stated_cost(draft: Draft, usage: Json) -> None:
@@ -45,7 +45,7 @@ def _itemised_cost(usage: Json) -> Decimal | None:
         upstream = stated_usd(details.get("upstream_inference_cost"))
     is_own_key = usage.get("is_byok")
     if is_own_key is None:  # Not every reply says, but a fee is far below the upstream cost.
-        is_own_key = upstream is not None and cost < EXACT.multiply(upstream, _LARGEST_FEE)
+        is_own_key = upstream is not None and cost < EXACT.multiply(upstream, _MAX_FEE_SHARE)
     if is_own_key is not True:
         return cost
     if not upstream:

@@ -123,7 +123,10 @@ class CallAssembler:
         return None, arguments
 
     def _has_whole_arguments(self, call: PartDraft) -> bool:
-        """Cheap checks come first, or a long string full of braces would be parsed at each one."""
+        """Say whether the call's arguments so far are complete JSON.
+
+        Cheap checks come first, or a long string full of braces would be parsed at each one.
+        """
         if not call.fragments or not call.fragments[-1].rstrip().endswith(("}", "null")):
             return False
         scanned, quotes = self._scanned.get(call, (0, 0))
@@ -135,7 +138,10 @@ class CallAssembler:
 
 
 def _is_rest_of_name(call: PartDraft, provider_id: str, name: str) -> bool:
-    """Some servers stream the name in pieces, before any arguments and with the id on the first."""
+    """Say whether `name` continues the name of `call`.
+
+    Some servers stream the name in pieces, before any arguments and with the id on the first.
+    """
     if not call.provider_id or provider_id or call.fragments:
         return False
     return name != call.name

@@ -137,7 +137,10 @@ class ChatDecoder(Decoder[_Chunk]):
             self.report_error(error)
 
     def _read_finish_reason(self, reason: str, native_reason: object) -> None:
-        """A gateway may say that all went well where the model behind it gave another reason."""
+        """Finish the reply, or fail it, as its finish reason says.
+
+        A gateway may say that all went well where the model behind it gave another reason.
+        """
         stop, failure = stop_for(reason), failure_for(reason)
         if isinstance(native_reason, str):
             failure = failure_for(native_reason) or failure
@@ -182,7 +185,7 @@ class ChatDecoder(Decoder[_Chunk]):
             self._calls.add(CallDelta(function=delta.function_call))
 
     def _add_annotations(self, annotations: list[object]) -> None:
-        """A model that always searches cites as Responses does, but one level further in."""
+        """Add citations. Each has the form of one in Responses, nested under `url_citation`."""
         for annotation in annotations:
             fields = annotation.get("url_citation") if isinstance(annotation, dict) else None
             if not isinstance(fields, dict):
@@ -191,7 +194,7 @@ class ChatDecoder(Decoder[_Chunk]):
                 self.draft.cite(self.draft.latest("text"), citation)
 
     def _add_reasoning(self, text: object, field: str) -> None:
-        """The field is noted because a server wants reasoning back under the name that it uses."""
+        """Add reasoning and note its field, since a server wants it back under the same name."""
         if not isinstance(text, str):
             return
         part = self.draft.latest("thinking")
@@ -201,7 +204,7 @@ class ChatDecoder(Decoder[_Chunk]):
             part.opaque["replay"] = True
 
     def _add_reasoning_detail(self, detail: Json) -> None:
-        """OpenRouter streams a signed block in pieces, and needs it back whole."""
+        """Add to a signed block, which OpenRouter streams in pieces and needs back whole."""
         part = self.draft.latest("thinking")
         self.draft.reserve(len(codec.dumps(detail)))
         details = part.opaque.setdefault("details", [])

@@ -111,12 +111,12 @@ class _Messages(Transcript):
                     _add_reasoning(item, part, profile)
         self.write(item)
 
-        texts, image_message = self.split_images(calls)
+        texts, file_message = self.split_files(calls)
         for (call, _), text in zip(calls, texts, strict=True):
             self.write({"role": "tool", "tool_call_id": call.id, "content": text})
         self._after_tool_result = bool(calls)
-        if image_message is not None:
-            self.write_input(image_message)
+        if file_message is not None:
+            self.write_input(file_message)
 
 
 def _content(parts: list[str | File]) -> str | list[Json]:

@@ -52,9 +52,10 @@ def _counts(usage: Json) -> ReportedCounts:
 
 
 def _with_anthropic_cache(counts: ReportedCounts, usage: Json) -> ReportedCounts:
-    """A gateway may pass on Anthropic's cache counts, and leave them out of its total as well.
+    """Add Anthropic's cache counts to the input, if they were left out of it.
 
-    Those two counts never overlap, so they were left out if they do not both fit in the input.
+    A gateway may pass on Anthropic's cache counts, and leave them out of its total as well. Those
+    two counts never overlap, so they were left out if they do not both fit in the input.
     """
     read = count_at(usage, "cache_read_input_tokens") or 0
     written = count_at(usage, "cache_creation_input_tokens") or 0

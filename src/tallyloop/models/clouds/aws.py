@@ -30,7 +30,7 @@ CREDENTIAL_VARIABLES = (
 _REGION_IN_ARN = re.compile(r"arn:[^:]*:[^:]*:([^:]+):")
 # This also matches the hosts of FIPS and VPC endpoints.
 _REGION_IN_HOST = re.compile(r"(?:^|\.)bedrock-runtime(?:-fips)?\.([a-z0-9-]+)\.(?:vpce\.)?amazon")
-_DOMAINS = {"cn-": "amazonaws.com.cn", "eusc-": "amazonaws.eu"}
+_DOMAIN_BY_REGION_PREFIX = {"cn-": "amazonaws.com.cn", "eusc-": "amazonaws.eu"}
 # botocore refreshes its credentials at least ten minutes before they expire, and does not say when
 # that is. So it is asked again after this many seconds.
 _ASK_AGAIN_SECONDS = 60.0
@@ -64,7 +64,10 @@ def find_region(given: str | None, model: str, url: URL | None) -> str | None:
 
 def usual_url(region: str) -> URL:
     """Return the address of Bedrock's runtime in a region."""
-    domain = _DOMAINS.get(region[: region.find("-") + 1], "amazonaws.com")
+    domain = "amazonaws.com"
+    for prefix, other_domain in _DOMAIN_BY_REGION_PREFIX.items():
+        if region.startswith(prefix):
+            domain = other_domain
     return URL(f"https://bedrock-runtime.{region}.{domain}")
 
 
@@ -144,7 +147,11 @@ class _SigningKeys(Credential):
         return self._signed(url, headers, body)
 
     def _signed(self, url: URL, headers: Mapping[str, str], body: bytes) -> dict[str, str]:
-        """These are the steps of botocore's `add_auth`, which would log the session token."""
+        """Return the headers with a signature added.
+
+        These are the steps of botocore's `add_auth`, which is not used because it logs the session
+        token.
+        """
         from botocore.auth import SIGV4_TIMESTAMP
         from botocore.awsrequest import AWSRequest
 

@@ -38,6 +38,7 @@ _lock = threading.Lock()
 def _source(
     kind: Callable[..., CredentialSource], arguments: tuple[str, ...], fingerprint: bytes
 ) -> CredentialSource:
+    """Make a source. `fingerprint` is only a part of the cache's key."""
     return kind(*arguments)
 
 

@@ -83,7 +83,10 @@ class EventStreamReader:
         return []
 
     def _begins_with_text(self) -> bool:
-        """Both lengths in a prelude are small enough to have a byte that no text has."""
+        """Say whether the body is text, such as a gateway's error, and not a stream of frames.
+
+        The two lengths in a prelude are small, so they have high bytes below any character of text.
+        """
         return not self._has_read_frame and min(self._unread[:8]) >= ord("\t")
 
     def _frame(self, raw_headers: bytes, payload: bytes) -> Frame:

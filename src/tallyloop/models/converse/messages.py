@@ -140,7 +140,10 @@ class Messages(Transcript):
         return {"image": {"format": part.media_type.removeprefix("image/"), "source": source}}
 
     def _document_block(self, document: Document, *, in_result: bool) -> Json:
-        """Claude looks at a PDF's pages, and not just its text, only if it is asked to cite it."""
+        """Return the block for a PDF, which asks for citations where it can.
+
+        Claude looks at a PDF's pages, and not just its text, only if it is asked to cite it.
+        """
         block: Json = {"format": "pdf", "name": self._new_name(document)}
         block["source"] = {"bytes": encoding.base64_of(document)}
         if self._cites_documents is None:
@@ -214,7 +217,10 @@ def _reply_block(part: Part, *, own: bool, unedited: bool) -> Json | None:
 
 
 def _without_unpaired_server_blocks(blocks: list[Json]) -> list[Json]:
-    """A reply that was cut off may have called one of the server's own tools and got no result."""
+    """Drop each use of a server's tool that lacks its result, and each result that lacks its use.
+
+    A reply that was cut off may have called one of the server's own tools and got no result.
+    """
     called = {_server_tool_id(block) for block in blocks if "toolUse" in block}
     answered = {_server_tool_id(block) for block in blocks if "toolResult" in block}
     kept = {"", *(called & answered)}

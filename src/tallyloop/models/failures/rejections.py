@@ -78,7 +78,7 @@ _OPTIONAL_KEYWORDS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"),
 )
 _UNKNOWN_NAME = re.compile(r"unknown name\W{1,6}(\w+)")
-_MOST_TOOLS = re.compile(
+_TOOL_LIMIT = re.compile(
     # An error about one of the tools may give the limit on the length of its name.
     r"tools(?![.\[]\d)\W.{0,60}(?:maximum (?:length|number of items is|is)|at most) (\d{1,4})\b"
     r"|(?:maximum(?: of)?|at most|more than) (\d{1,4}) (?:tools|function)"
@@ -114,7 +114,7 @@ def rejection_in(text: str) -> Rejection | None:
     is_about_output_schema = bool(_OUTPUT_SCHEMA.search(text))
     if is_about_output_schema and _THIS_SCHEMA.search(text):
         return Rejection("answer_schema")
-    if most := _MOST_TOOLS.search(text):
+    if most := _TOOL_LIMIT.search(text):
         return Rejection("max_tools", limit=int(most[1] or most[2]))
     for setting, phrase in _BY_PHRASE.items():
         if re.search(phrase, text):

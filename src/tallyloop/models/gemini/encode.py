@@ -151,7 +151,7 @@ class _Contents(Transcript):
             self._write_results(calls, own=own)
 
     def _write_results(self, calls: AnsweredCalls, *, own: bool) -> None:
-        texts, image_message = self.split_images(calls, documents=False)
+        texts, file_message = self.split_files(calls, documents=False)
         parts, attached = [], []
         for (call, result), text in zip(calls, texts, strict=True):
             key = "output" if result.status is ToolStatus.OK else "error"
@@ -163,8 +163,8 @@ class _Contents(Transcript):
                 attached += pdfs
             parts.append({"functionResponse": response})
         self.write({"role": "user", "parts": parts + attached})
-        if image_message is not None:
-            self.write_input(image_message)
+        if file_message is not None:
+            self.write_input(file_message)
 
 
 def _input_part(part: str | File) -> Json:
@@ -174,7 +174,10 @@ def _input_part(part: str | File) -> Json:
 
 
 def _id_and_name(call: ToolCall, *, own: bool) -> Json:
-    """An id goes back only if Gemini gave one. Otherwise calls and responses pair by position."""
+    """Return the fields that identify a call, in the call itself and in its response.
+
+    An id goes back only if Gemini gave one. Otherwise calls and responses pair by position.
+    """
     if own and call.provider_id:
         return {"id": call.id, "name": call.name}
     return {"name": call.name}

@@ -13,7 +13,7 @@ from tallyloop.models.gemini.hosted import queries_in
 from tallyloop.models.json_fields import Json, count_at, list_at, text_at
 
 # At most this many passages of a reply are looked for in its text, so that the time stays linear.
-_MOST_LOOKUPS = 200
+_MAX_LOOKUPS = 200
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
@@ -89,12 +89,16 @@ class Grounding:
         return new
 
     def _span_of(self, support: _Support, data: bytes) -> tuple[int, int]:
-        """A stream's offsets count from the start of its text, but others from that of a part."""
+        """Return where a passage is in the reply's text, in bytes.
+
+        In a stream, offsets count from the start of the whole text. Otherwise they count from the
+        start of a part, so a passage that is not at its offsets is searched for.
+        """
         passage = _utf8(support.text)
         end = min(support.end, len(data))
         start = min(support.start, end)
         is_in_place = end - start == len(passage) and data.startswith(passage, start)
-        if passage and not is_in_place and self._lookups < _MOST_LOOKUPS:
+        if passage and not is_in_place and self._lookups < _MAX_LOOKUPS:
             self._lookups += 1
             found = data.find(passage, start)
             if found < 0:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tallyloop.core.draft import Draft
 from tallyloop.models.billing.stated_cost import report_stated_cost
-from tallyloop.models.json_fields import Json, count_at
+from tallyloop.models.json_fields import Json, count_at, text_at
 
 # Vertex AI gives the tier as a traffic type. These have other names in the Gemini API.
 _TIER_BY_TRAFFIC_TYPE = {
@@ -66,9 +66,7 @@ def modality_counts(usage: Mapping[str, Any]) -> dict[str, int]:
         if not isinstance(parts, list):
             continue
         for part in parts:
-            modality = (
-                _MODALITIES.get(str(part.get("modality"))) if isinstance(part, dict) else None
-            )
+            modality = _MODALITIES.get(text_at(part, "modality"))
             if modality and (count := count_at(part, "tokenCount")):
                 name = name_pattern.format(modality)
                 counts[name] = counts.get(name, 0) + count

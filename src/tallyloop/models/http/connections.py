@@ -39,7 +39,10 @@ class _LoopClients:
         _fork.in_child(self, _LoopClients._disown)
 
     async def _until_loop_ends(self) -> AsyncGenerator[None, None]:
-        """`asyncio.run` closes a loop's suspended generators while the loop can still do work."""
+        """Stay suspended until the loop ends, and then close the clients.
+
+        `asyncio.run` closes a loop's suspended generators while the loop can still do work.
+        """
         try:
             yield
         finally:

@@ -84,7 +84,10 @@ def _system_context() -> ssl.SSLContext:
 
 @cache
 def _context_trusting(ca_file: str) -> ssl.SSLContext:
-    """This is cached because only requests with the same context can share a connection."""
+    """Return a context that trusts a file or a folder of certificates.
+
+    This is cached because only requests with the same context can share a connection.
+    """
     try:
         if os.path.isdir(ca_file):
             return ssl.create_default_context(capath=ca_file)

@@ -92,7 +92,10 @@ class SseReader:
         return []
 
     def _take_stray_error(self) -> list[Frame]:
-        """Gemini and some gateways break off a stream with bare JSON."""
+        """Return the stray lines as an error frame, if they are one.
+
+        Gemini and some gateways break off a stream with bare JSON.
+        """
         stray = self._stray
         self._stray = b""
         if stray.startswith(b"{") and b'"error"' in stray:

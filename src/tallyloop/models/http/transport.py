@@ -267,7 +267,7 @@ class Transport:
 
 
 def _is_empty_reply(draft: Draft) -> bool:
-    """What the server's own tools have made, such as an image, counts as content."""
+    """Say whether a finished reply has no text, no tool call and nothing from a hosted tool."""
     if draft.stop is None or draft.calls:
         return False
     for part in draft.parts:

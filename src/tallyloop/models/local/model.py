@@ -84,7 +84,10 @@ class LocalModel(HttpModel):
 
 
 def _for_bundled_model(target: Target, model: BundledModel, window: int) -> Target:
-    """A model so small needs temperature 0 to call tools reliably, and a cap in case it loops."""
+    """Return the settings with the name and the defaults of a bundled model.
+
+    A model so small needs temperature 0 to call tools reliably, and a cap in case it loops.
+    """
     default_cap = min(_BUNDLED_OUTPUT_TOKENS, max(window // 4, 1))
     return replace(
         target,

@@ -50,7 +50,7 @@ class ServerProcess:
         _fork.in_child(self, ServerProcess._disown)
 
     def _disown(self) -> None:
-        """A forked child treats its parent's server as ended, and does not keep it running."""
+        """In a forked child, treat the parent's server as ended, and do not keep it running."""
         assert self._process.stdin
         self.stop.detach()
         self._process.stdin.close()

@@ -6,7 +6,7 @@ A row says only what holds on every host. What one host does with a model is in 
 import re
 from collections.abc import Iterator, Mapping
 
-from tallyloop.models.profiles.profile import EFFORTS, Facts
+from tallyloop.models.profiles.profile import Facts
 
 _LOW_TO_HIGH = ("low", "medium", "high")
 _LOW_TO_XHIGH = (*_LOW_TO_HIGH, "xhigh")
@@ -104,7 +104,7 @@ _GOOGLE: dict[str, Facts] = {
     r"gemini-(1|2\.0)": {"max_output_tokens": 8192, "efforts": (), "reasons_by_default": False},
     r"gemini-[12]": {"hosted_with_functions": False, "search_fee_per": "call"},
     r"gemini-(2\.5|3)": {"max_output_tokens": 65_536},
-    r"gemini-2\.5": {"efforts": EFFORTS[:5], "effort_as_budget": True},
+    r"gemini-2\.5": {"efforts": ("none", "minimal", *_LOW_TO_HIGH), "effort_as_budget": True},
     r"gemini-2\.5-pro": {"efforts": ("minimal", *_LOW_TO_HIGH)},
     r"gemini-3": {"efforts": ("minimal", *_LOW_TO_HIGH)},
     r"gemini-(3\.\d-pro|3\.[78]-flash|pro-latest|flash-latest)": {"efforts": _LOW_TO_HIGH},

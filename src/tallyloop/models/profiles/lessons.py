@@ -22,8 +22,8 @@ from tallyloop.models.target import Target
 
 # A server may be upgraded, or given another model under the same name.
 _REMEMBERED_SECONDS = 3600
-_MOST_MODELS_REMEMBERED = 1024
-_MOST_REFUSED_SCHEMAS = 1024
+_MAX_MODELS_REMEMBERED = 1024
+_MAX_REFUSED_SCHEMAS = 1024
 # A rejected output cap is lowered to the next of these, if the provider does not name its limit.
 _USUAL_OUTPUT_LIMITS = (32_000, 16_384, 8192, 4096, 2048)
 _USUAL_EFFORTS = ("low", "medium", "high")
@@ -89,7 +89,7 @@ def possible_lessons(
     schema = _refused_schema(rejection, request)
     if schema is not None:
         earlier = known.refused_schemas
-        if len(earlier) >= _MOST_REFUSED_SCHEMAS:
+        if len(earlier) >= _MAX_REFUSED_SCHEMAS:
             earlier = frozenset()
         yield replace(known, refused_schemas=earlier | {digest_of(schema)})
 
@@ -136,7 +136,7 @@ _remembered: dict[Hashable, tuple[float, Lessons]] = {}
 
 def remember(key: Hashable, lessons: Lessons) -> None:
     """Keep `lessons` for the model objects that are opened later with the same `key`."""
-    if len(_remembered) >= _MOST_MODELS_REMEMBERED:
+    if len(_remembered) >= _MAX_MODELS_REMEMBERED:
         _remembered.clear()
     _remembered[key] = (time.monotonic() + _REMEMBERED_SECONDS, lessons)
 

@@ -18,7 +18,7 @@ from tallyloop.core.view import is_input
 from tallyloop.models.profiles.lessons import Lessons
 from tallyloop.models.target import Target
 
-_MOST_REFUSED_PDFS = 1024
+_MAX_REFUSED_PDFS = 1024
 _KIND = r"(?:input_file|file|document|pdf)s?\b"
 # These say that the model takes no PDF at all, unless one of the words below is there too.
 _NO_PDFS = re.compile(
@@ -59,7 +59,7 @@ def pdf_lessons(
     suspects = [pdf for pdf in pdfs if pdf.digest not in accepted]
     if not suspects and _ANY_PDF.search(text):
         suspects = pdfs
-    earlier = known.refused_pdfs if len(known.refused_pdfs) < _MOST_REFUSED_PDFS else frozenset()
+    earlier = known.refused_pdfs if len(known.refused_pdfs) < _MAX_REFUSED_PDFS else frozenset()
     if suspects:
         yield replace(known, refused_pdfs=earlier | {pdf.digest for pdf in suspects})
 

@@ -165,7 +165,7 @@ def _field_value(profile: ModelProfile, name: str, value: Any) -> Any:
 
 
 def _check_call_id_pattern(pattern: str) -> None:
-    """An id that a server would reject is replaced by one like "c00000001", which must be valid."""
+    """Raise `ConfigError` unless the pattern allows our replacement ids, such as "c00000001"."""
     try:
         is_usable = all(re.fullmatch(pattern, "c" + digit * 8) for digit in "0123456789")
     except re.error:
@@ -192,7 +192,7 @@ def nearest_effort(wanted: str, profile: ModelProfile) -> str | None:
         return wanted
     if wanted not in EFFORTS:
         return wanted if taken else None  # It may be a word of the provider's own.
-    levels = [level for level in EFFORTS[1:] if level in taken]
+    levels = [level for level in EFFORTS if level != "none" and level in taken]
     cheaper = [level for level in levels if EFFORTS.index(level) < EFFORTS.index(wanted)]
     if cheaper:
         return cheaper[-1]

@@ -21,7 +21,7 @@ from tallyloop.models.target import Target
 from tallyloop.models.wires import Wire
 
 # A server that lists only loaded models is asked this often. It may never list a remote one.
-_MOST_ASKS = 4
+_MAX_TIMES_ASKED = 4
 
 
 class ProfileSources:
@@ -39,7 +39,7 @@ class ProfileSources:
     Attributes:
         lessons: What the model's rejections have taught.
         listed: What the server has said of the model.
-        asks: How often the server has been asked that.
+        times_asked: How often the server has been asked that.
     """
 
     def __init__(self, target: Target, wire: Wire, base_url: URL) -> None:
@@ -53,7 +53,7 @@ class ProfileSources:
         self.lessons = self._proven = lessons.recall(self._memory_key)
         # This is the memo of the conversation whose next call tests the latest lesson.
         self._tested_by: weakref.ref[object] | None = None
-        self.asks = 0
+        self.times_asked = 0
 
     def profile(self, overrides: Facts, learned: Lessons) -> ModelProfile:
         """Return the profile that the sources give with these lessons and the user's overrides."""
@@ -87,16 +87,16 @@ class ProfileSources:
         """Whether the server has been silent on a window that it will know once it has replied."""
         if not self._target.provider.loaded_models_path or "context_window" in self.listed:
             return False
-        return 0 < self.asks < _MOST_ASKS
+        return 0 < self.times_asked < _MAX_TIMES_ASKED
 
     async def ask_server(self, get_json: Callable[[URL], Awaitable[Any]]) -> None:
-        """Ask the server about the model. If it cannot be reached, `asks` stays as it is."""
+        """Ask the server about the model. An attempt that cannot reach it is not counted."""
         urls = listing_urls(self._target.provider, self._base_url, self._listing_path)
         try:
             self.listed = await listed_facts(self._target.name, urls, get_json)
         except ModelError:
             return  # The call itself will fail in the same way, with a ledger row and retries.
-        self.asks += 1
+        self.times_asked += 1
 
     async def read_published(self) -> bool:
         """Look the window up in genai-prices, once, and say whether that was done just now.

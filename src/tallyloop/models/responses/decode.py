@@ -149,7 +149,11 @@ class ResponsesDecoder(Decoder[_Event]):
             self.activity += 1  # The server is running one of its own tools.
 
     def _find_part(self, kind: Kind, keys: list[str]) -> PartDraft | None:
-        """Ids are tried before the index, which calls may share. But some gateways change ids."""
+        """Return the part of this kind that has the first of these keys that any has.
+
+        The keys list ids before the index, because calls may share an index. The index is still
+        needed, because some gateways change the ids.
+        """
         for key in keys:
             part = self._part_by_key.get(key)
             if part is not None and part.kind == kind:
@@ -204,7 +208,10 @@ class ResponsesDecoder(Decoder[_Event]):
         self._close_part(part, raw, keys)
 
     def _close_part(self, part: PartDraft, raw: Json, keys: list[str]) -> None:
-        """The finished item overrides what was streamed, as encrypted content may be partial."""
+        """Complete a part from its finished item.
+
+        The item overrides what was streamed, in which encrypted content may be partial.
+        """
         item = _parse_item(raw)
         self._keys_when_closed[part] = keys
         if self._open_part_by_kind.get(part.kind) is part:
@@ -235,7 +242,7 @@ class ResponsesDecoder(Decoder[_Event]):
             self._cite_content(part, content)
 
     def _cite_content(self, part: PartDraft, content: list[_Content]) -> None:
-        """A finished message's annotations, if it has any, replace those that were streamed."""
+        """Add a finished message's citations, if it has any, in place of the streamed ones."""
         if any(piece.annotations for piece in content):
             part.citations.clear()
         offset = 0
@@ -250,7 +257,10 @@ class ResponsesDecoder(Decoder[_Event]):
                 self.draft.cite(part, citation)
 
     def _add_final_output(self, output: list[Json]) -> None:
-        """The final output usually repeats what was streamed, but it may be empty or say more."""
+        """Add whatever the final response has that the stream left out.
+
+        The final output usually repeats what was streamed, but it may be empty or say more.
+        """
         final_call_ids = {str(raw.get("call_id")) for raw in output}
         # Some gateways change the ids. If none agree, calls are matched by position instead.
         ids_agree = any(call.provider_id in final_call_ids for call in self.draft.calls)

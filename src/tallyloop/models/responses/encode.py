@@ -144,7 +144,10 @@ class _Items(Transcript):
 
 
 def _can_send_reasoning(reply: AssistantMessage) -> bool:
-    """Reasoning needs its content with it, because the server finds a bare id only if stored."""
+    """Say whether a reply has reasoning, and the content of all of it is known.
+
+    An id alone will not do, because the server can look one up only if it has stored it.
+    """
     has_reasoning = False
     for part in reply.parts:
         if isinstance(part, Thinking):

@@ -8,7 +8,7 @@ from typing import Any
 
 from tallyloop.core.json_schema import Schema, referent, walk
 
-_LONGEST_NAME = 64
+_MAX_NAME_CHARS = 64
 
 
 class PropertyNames:
@@ -113,7 +113,7 @@ def _new_name(name: str, pattern: str, taken: set[str]) -> str:
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
     # The last has only small letters, for the narrowest pattern that a user may set.
     letters = digest[:12].translate(str.maketrans("0123456789", "ghijklmnop"))
-    for candidate in (stem, f"{stem[: _LONGEST_NAME - 9]}_{digest[:8]}", letters):
+    for candidate in (stem, f"{stem[: _MAX_NAME_CHARS - 9]}_{digest[:8]}", letters):
         if candidate not in taken and re.fullmatch(pattern, candidate):
             return candidate
-    return f"p{digest[: _LONGEST_NAME - 1]}"
+    return f"p{digest[: _MAX_NAME_CHARS - 1]}"

@@ -44,7 +44,7 @@ _GROWTH_BYTES = 64 << 10
 _GROWTH_FACTOR = 4
 _FALLBACK_DEPTHS = (8, 5, 3, 2, 1)
 # This bounds the recursion, since references can nest schemas more deeply than their text does.
-_MOST_STEPS = 2 * MAX_SCHEMA_DEPTH
+_MAX_STEPS = 2 * MAX_SCHEMA_DEPTH
 
 _NOT_AT_ROOT = {"not", "if", "then", "else", "enum", "const"}
 # A model would learn nothing from these, so they do not move into the description.
@@ -195,7 +195,7 @@ class _Rewriter:
         return {"description": "No value is allowed here."}
 
     def _schema(self, node: Schema, place: _Place) -> Schema:
-        if place.depth >= self._max_depth or place.steps >= _MOST_STEPS:
+        if place.depth >= self._max_depth or place.steps >= _MAX_STEPS:
             node = self._outline(node)
         elif self._must_merge(node):
             node, place = self._merged(node, place)
@@ -225,7 +225,7 @@ class _Rewriter:
         """Merge a schema with its `allOf` and with what its `$ref` refers to."""
         if "$ref" not in node and "allOf" not in node:
             return node, place
-        if place.steps >= _MOST_STEPS:
+        if place.steps >= _MAX_STEPS:
             return self._described(node, {"$ref", "allOf"}), place
         parts = [without(node, "$ref", "allOf")]
         others = [(self._as_dict(each), place) for each in node.get("allOf", ())]
@@ -277,7 +277,7 @@ class _Rewriter:
             if keyword not in node:
                 continue
             self.exact = False
-            if place.steps >= _MOST_STEPS:
+            if place.steps >= _MAX_STEPS:
                 node = self._described(node, {keyword})
                 continue
             branches = []

@@ -21,7 +21,7 @@ from tallyloop.models.schemas.rules import SchemaRules
 
 LOG = logging.getLogger("tallyloop")
 
-_LARGEST_CACHED_BYTES = 64 << 10
+_MAX_CACHED_BYTES = 64 << 10
 # The context policy lists this tool last, but the results that it cuts tell the model to call it.
 _ALWAYS_KEPT = "read_result"
 
@@ -117,25 +117,25 @@ def adapt_tools(
         specs[tool.name] = tool if schema is None else replace(tool, parameters=schema)
         if names is not None:
             renamed[tool.name] = names
-    return AdaptedTools(_first(tuple(specs.values()), rules.max_tools, warn), renamed, rules)
+    return AdaptedTools(_within_limit(tuple(specs.values()), rules.max_tools, warn), renamed, rules)
 
 
-def _first(
-    tools: tuple[ToolSpec, ...], most: int | None, warn: Callable[..., None]
+def _within_limit(
+    tools: tuple[ToolSpec, ...], limit: int | None, warn: Callable[..., None]
 ) -> tuple[ToolSpec, ...]:
     """Return as many tools as a provider takes, and warn of the rest."""
-    if most is None or len(tools) <= most:
+    if limit is None or len(tools) <= limit:
         return tools
     ranked = sorted(tools, key=lambda tool: tool.name != _ALWAYS_KEPT)
-    left_out = [tool.name for tool in ranked[most:]]
+    left_out = [tool.name for tool in ranked[limit:]]
     warn(
         "The model takes at most %d tools, so these are left out: %s. Offer fewer, as with an "
         "MCPServer's include= or ContextPolicy(tool_search=True), or raise max_tools in the "
         "model's profile.",
-        most,
+        limit,
         ", ".join(excerpt(name, 80) for name in left_out),
     )
-    kept = {tool.name for tool in ranked[:most]}
+    kept = {tool.name for tool in ranked[:limit]}
     return tuple(tool for tool in tools if tool.name in kept)
 
 
@@ -147,9 +147,12 @@ class _Adaptation(NamedTuple):
 
 
 def _adapt(schema: Schema, rules: SchemaRules) -> _Adaptation:
-    """A service may make a new session with the same tools for each request, so this caches."""
+    """Adapt one schema, through a cache unless it is large.
+
+    A service may make a new session with the same tools for each request.
+    """
     encoded = codec.dumps(schema)
-    if len(encoded) > _LARGEST_CACHED_BYTES:
+    if len(encoded) > _MAX_CACHED_BYTES:
         return _adaptation(encoded, rules)
     return _cached_adaptation(encoded, rules)
 

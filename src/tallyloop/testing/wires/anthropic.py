@@ -57,7 +57,7 @@ class AnthropicWire(Wire):
                 require(valid, "The thinking block is bound to a different conversation.")
 
     def _signature(self, thinking: str, position: int) -> str:
-        """Returns the signature of thinking in the message at this place in the conversation."""
+        """Return the signature of thinking in the message at this place in the conversation."""
         earlier = self.body["messages"][:position]
         return self.sign(thinking, self.body.get("system"), self.body.get("tools"), earlier)
 
@@ -79,7 +79,7 @@ class AnthropicWire(Wire):
         ]
 
     def _blocks(self, reply: Reply) -> list[tuple[Json, list[Json]]]:
-        """Returns each content block as it is at its start, with the deltas that then fill it."""
+        """Return each content block as it is at its start, with the deltas that then fill it."""
         blocks: list[tuple[Json, list[Json]]] = []
         if reply.thinking:
             deltas = [
@@ -101,7 +101,7 @@ class AnthropicWire(Wire):
 
 
 def _opening_counts(usage: Usage) -> Json:
-    """Anthropic's `input_tokens` leaves out the cached input, and ours includes it."""
+    """Return the first event's usage. Unlike ours, its `input_tokens` leaves out cached input."""
     return {
         "input_tokens": usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens,
         "cache_read_input_tokens": usage.cache_read_tokens,

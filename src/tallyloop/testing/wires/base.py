@@ -53,60 +53,60 @@ class Wire(ABC):
 
     @abstractmethod
     def check(self) -> None:
-        """Raises `Rejected` if the real provider would answer 400."""
+        """Raise `Rejected` if the real provider would answer 400."""
 
     @abstractmethod
     def frames(self, reply: Reply) -> list[bytes]:
-        """Returns the whole stream of a reply, without its fault."""
+        """Return the whole stream of a reply, without its fault."""
 
     @classmethod
     def error_response(cls, error: HttpError) -> tuple[Json, dict[str, str]]:
-        """Returns the body of an HTTP error, and any headers that the protocol adds to it."""
+        """Return the body of an HTTP error, and any headers that the protocol adds to it."""
         return {"error": {"message": error.message, "code": error.code}}, {}
 
     def error_frame(self) -> bytes:
-        """Returns a frame that reports a failure of the server in mid-stream."""
+        """Return a frame that reports a failure of the server in mid-stream."""
         error = {"type": "error", "error": {"message": "scripted failure", "type": "server_error"}}
         return frame(error, self.error_event)
 
     def sign(self, *covered: object) -> str:
-        """Returns a signature, in valid base64, that only this protocol and model will accept."""
+        """Return a signature, in valid base64, that only this protocol and model will accept."""
         text = json.dumps([type(self).__name__, self.model, *covered], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
 
 def frame(data: object, event: str | None = None) -> bytes:
-    """Returns a server-sent event with JSON data, and with a name if `event` gives one."""
+    """Return a server-sent event with JSON data, and with a name if `event` gives one."""
     name_line = f"event: {event}\n" if event else ""
     return f"{name_line}data: {json.dumps(data)}\n\n".encode()
 
 
 def event(kind: str, /, **fields: object) -> bytes:
-    """Returns a server-sent event whose name is repeated as the `type` of its data."""
+    """Return a server-sent event whose name is repeated as the `type` of its data."""
     return frame({"type": kind, **fields}, kind)
 
 
 def stated_cost(reply: Reply) -> Json:
-    """Returns the fields with which OpenRouter states a cost in the usage of any protocol."""
+    """Return the fields with which OpenRouter states a cost in the usage of any protocol."""
     if reply.billed_usd is None:
         return {}
     return {"cost": float(reply.billed_usd), "is_byok": False}
 
 
 def halves(text: str) -> tuple[str, str]:
-    """Splits a text in the middle, so that a client has to join two deltas."""
+    """Split a text in the middle, so that a client has to join two deltas."""
     middle = len(text) // 2
     return text[:middle], text[middle:]
 
 
 def require(condition: object, message: str, code: str | None = None) -> None:
-    """Rejects the request unless `condition` is true."""
+    """Reject the request unless `condition` is true."""
     if not condition:
         raise Rejected(message, code)
 
 
 def require_tool_name(name: str) -> None:
-    """Rejects a tool's name that providers do not accept."""
+    """Reject a tool's name that providers do not accept."""
     require(re.fullmatch("[A-Za-z0-9_-]{1,64}", name), f"invalid tool name {name!r}")
 
 
@@ -123,7 +123,7 @@ class Pairing:
         self._unanswered: set[str] = set()
 
     def add_call(self, call_id: str, name: str, arguments: object) -> None:
-        """Checks the request's next tool call."""
+        """Check the request's next tool call."""
         require(re.fullmatch(self._id_pattern, call_id), f"invalid tool call id {call_id!r}")
         require(call_id not in self._seen, f"repeated tool call id {call_id!r}")
         require(isinstance(arguments, dict), "tool call arguments are not an object")
@@ -132,10 +132,10 @@ class Pairing:
         self._unanswered.add(call_id)
 
     def add_result(self, call_id: str) -> None:
-        """Checks the request's next tool result."""
+        """Check the request's next tool result."""
         require(call_id in self._unanswered, f"the result {call_id!r} answers no call")
         self._unanswered.remove(call_id)
 
     def require_all_answered(self) -> None:
-        """Rejects the request if any call so far has no result."""
+        """Reject the request if any call so far has no result."""
         require(not self._unanswered, f"the tool calls {sorted(self._unanswered)} have no result")

@@ -35,13 +35,13 @@ _ERROR_TYPES = {
     503: "ServiceUnavailableException",
 }
 _DOCUMENT_NAME = r"(?!.*  )[A-Za-z0-9 ()\[\]-]{1,200}"
-_MOST_DOCUMENTS = 5
-_MOST_IMAGES = 20
-_MOST_CACHE_POINTS = 4
+_MAX_DOCUMENTS = 5
+_MAX_IMAGES = 20
+_MAX_CACHE_POINTS = 4
 
 
 def binary_frame(headers: Mapping[str, str], payload: bytes) -> bytes:
-    """Returns one frame of AWS's event stream, with both of its checksums."""
+    """Return one frame of AWS's event stream, with both of its checksums."""
     head = b""
     for name, value in headers.items():
         head += bytes([len(name)]) + name.encode()
@@ -51,13 +51,13 @@ def binary_frame(headers: Mapping[str, str], payload: bytes) -> bytes:
 
 
 def binary_event(kind: str, /, **fields: object) -> bytes:
-    """Returns the frame of an event, such as "messageStop"."""
+    """Return the frame of an event, such as "messageStop"."""
     headers = {":event-type": kind, ":content-type": "application/json", ":message-type": "event"}
     return binary_frame(headers, json.dumps(fields).encode())
 
 
 def binary_exception(kind: str, /, **fields: object) -> bytes:
-    """Returns the frame of an error in mid-stream, such as "throttlingException"."""
+    """Return the frame of an error in mid-stream, such as "throttlingException"."""
     headers = {":exception-type": kind, ":message-type": "exception"}
     return binary_frame(headers, json.dumps(fields).encode())
 
@@ -103,7 +103,7 @@ class ConverseWire(Wire):
         _check_documents([block["document"] for block in blocks if "document" in block])
         blocks += [*self.body.get("system", ()), *self._tools]
         cache_points = sum("cachePoint" in block for block in blocks)
-        require(cache_points <= _MOST_CACHE_POINTS, "there are too many cache points")
+        require(cache_points <= _MAX_CACHE_POINTS, "there are too many cache points")
 
     @property
     def _tools(self) -> list[Json]:
@@ -146,7 +146,7 @@ class ConverseWire(Wire):
                 require(valid, "The thinking block is bound to a different conversation.")
 
     def _signature(self, thinking: str, position: int) -> str:
-        """Returns the signature of reasoning in the message at this place in the conversation."""
+        """Return the signature of reasoning in the message at this place in the conversation."""
         earlier = [message["content"] for message in self.body["messages"][:position]]
         covered = [
             [block for block in blocks if "cachePoint" not in block]
@@ -171,7 +171,7 @@ class ConverseWire(Wire):
         ]
 
     def _blocks(self, reply: Reply) -> Iterator[tuple[Json | None, list[Json]]]:
-        """Yields the start of each content block, which only a tool call has, and its deltas."""
+        """Yield the start of each content block, which only a tool call has, and its deltas."""
         if reply.thinking:
             pieces = [{"text": word} for word in words(reply.thinking)]
             signature = self._signature(reply.thinking, len(self.body["messages"]))
@@ -188,7 +188,7 @@ class ConverseWire(Wire):
         return {"toolUseId": call_id, "name": call.name}
 
     def _counts(self, usage: Usage) -> Json:
-        """Converse's `inputTokens` leaves out the cached input, and ours includes it."""
+        """Return the usage object. Unlike ours, its `inputTokens` leaves out cached input."""
         counts: Json = {
             "inputTokens": usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens,
             "outputTokens": usage.output_tokens,
@@ -233,7 +233,7 @@ class UnstreamedConverseWire(ConverseWire):
 
 
 def _all_blocks(content: list[Json]) -> Iterator[Json]:
-    """Yields a message's blocks, and those inside its tool results."""
+    """Yield a message's blocks, and those inside its tool results."""
     for block in content:
         yield block
         yield from block.get("toolResult", {}).get("content", ())
@@ -243,7 +243,7 @@ def _check_content(message: Json) -> None:
     blocks = list(_all_blocks(message["content"]))
     require(all(len(block) == 1 for block in blocks), "a block must have exactly one field")
     require(all(block.get("text", "-").strip() for block in blocks), "a text block is blank")
-    require(sum("image" in block for block in blocks) <= _MOST_IMAGES, "there are too many images")
+    require(sum("image" in block for block in blocks) <= _MAX_IMAGES, "there are too many images")
     kinds = [next(iter(block)) for block in message["content"]]
     if message["role"] == "assistant":
         require("image" not in kinds and "document" not in kinds, "only the user may send files")
@@ -252,7 +252,7 @@ def _check_content(message: Json) -> None:
 
 def _check_documents(documents: list[Json]) -> None:
     names = [document["name"] for document in documents]
-    require(len(names) <= _MOST_DOCUMENTS, "there are too many documents")
+    require(len(names) <= _MAX_DOCUMENTS, "there are too many documents")
     require(len(set(names)) == len(names), "two documents have the same name")
     for name in names:
         require(re.fullmatch(_DOCUMENT_NAME, name), f"invalid document name {name!r}")

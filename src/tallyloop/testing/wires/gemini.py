@@ -77,7 +77,7 @@ class GeminiWire(Wire):
 
 
 def _ids_and_names(content: Json, kind: str) -> list[tuple[str | None, str]]:
-    """Returns the id and the name of each of a content's function calls, or of its responses."""
+    """Return the id and the name of each of a content's function calls, or of its responses."""
     functions = [part[kind] for part in content["parts"] if kind in part]
     return [(function.get("id"), function["name"]) for function in functions]
 
@@ -92,7 +92,7 @@ def _function_call(call: ToolCall) -> Json:
 
 
 def _counts(usage: Usage) -> Json:
-    """Gemini's count of the output leaves out the reasoning, and ours includes it."""
+    """Return the usage object. Unlike ours, its count of the output leaves out the reasoning."""
     return {
         "promptTokenCount": usage.input_tokens,
         "cachedContentTokenCount": usage.cache_read_tokens,

@@ -63,7 +63,7 @@ class ResponsesWire(Wire):
         pairing.require_all_answered()
 
     def _conversation(self) -> list[Json]:
-        """Returns the items of the stored response that the request continues, and then its own."""
+        """Return the items of the stored response that the request continues, and then its own."""
         previous = self.body.get("previous_response_id")
         if previous is None:
             return list(self.body["input"])
@@ -126,7 +126,7 @@ class ResponsesWire(Wire):
         return items
 
     def _store(self, response_id: str, reply: Reply, output: list[Json]) -> None:
-        """Keeps the conversation so far, for a later request to continue.
+        """Keep the conversation so far, for a later request to continue.
 
         A server never rejects what it wrote itself. So nothing is stored that `check` could reject:
         a call gets a valid name and valid arguments, and reasoning that led to nothing is left out.

@@ -94,7 +94,10 @@ class Members:
         if isinstance(value, dict):
             fields = form.get("properties", {})
             others = form.get("additionalProperties")
-            return _has_keys(form, set(value) & set(fields) or set(value)) and all(
+            known_keys = set(value) & set(fields)
+            if not _has_keys(form, known_keys or set(value)):
+                return False
+            return all(
                 self._fits(item, self._inside(fields.get(key, others)), levels)
                 for key, item in value.items()
             )
@@ -111,7 +114,10 @@ class Members:
         ]
 
     def _are_confusable(self, kind: str) -> bool:
-        """Plain data, as in `list[int] | list[str]`, is the same whichever member reads it."""
+        """Say whether it matters which of the members of this JSON type reads a value.
+
+        Plain data, as in `list[int] | list[str]`, is the same whichever member reads it.
+        """
         places = self._places_of(kind)
         if len(places) < 2:
             return False

@@ -57,7 +57,7 @@ class TaggedUnions:
         definitions = []
 
         def shared(member: Node) -> Node:
-            """A member is in several choices, and nested copies of it would multiply."""
+            """Return a reference to a member, since nested copies of it would multiply."""
             if "ref" not in member:
                 return member
             definitions.append(member)

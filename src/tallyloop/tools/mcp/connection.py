@@ -41,7 +41,7 @@ LOG = logging.getLogger("tallyloop.mcp")
 # It is given a message, how much is done, and how much there is in all.
 Progress: TypeAlias = Callable[[str, float, float | None], None]
 
-_MOST_PAGES = 1000
+_MAX_PAGES = 1000
 _RELIST_SECONDS = 10.0
 _SUBSCRIBE_SECONDS = 2.0
 _NOT_SENT_ERRORS = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
@@ -331,8 +331,8 @@ async def _all_tools(client: Client) -> list[types.Tool]:
     cursor = None
     seen: set[str | None] = set()  # this gets None first, so the last page ends the loop too
     while cursor not in seen:
-        if len(seen) == _MOST_PAGES:
-            raise MCPServerError(f"its list of tools has over {_MOST_PAGES} pages")
+        if len(seen) == _MAX_PAGES:
+            raise MCPServerError(f"its list of tools has over {_MAX_PAGES} pages")
         seen.add(cursor)
         try:
             page = await client.list_tools(cursor=cursor)

@@ -13,7 +13,7 @@ from tallyloop.core.errors import ConfigError
 from tallyloop.core.limits import MIB
 from tallyloop.core.text import excerpt
 
-_LARGEST_FILE = 16 * MIB
+_MAX_FILE_BYTES = 16 * MIB
 # The two patterns below match strings too, so as not to mistake what is inside one. Their groups
 # capture what must be kept: a string, or a comment that is never closed, which is left to fail.
 _STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
@@ -25,11 +25,11 @@ def read_text(file: Path) -> str:
     """Return the file's text as plain JSON, with spaces for its comments and trailing commas."""
     try:
         with file.open("rb") as stream:
-            data = stream.read(_LARGEST_FILE + 1)
+            data = stream.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"The MCP file {file} cannot be read: {error.strerror}.") from None
-    if len(data) > _LARGEST_FILE:
-        raise ConfigError(f"The MCP file {file} is over the limit of {_LARGEST_FILE // MIB} MiB.")
+    if len(data) > _MAX_FILE_BYTES:
+        raise ConfigError(f"The MCP file {file} is over the limit of {_MAX_FILE_BYTES // MIB} MiB.")
     try:
         text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:

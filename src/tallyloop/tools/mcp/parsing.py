@@ -15,7 +15,7 @@ import pydantic_core
 from tallyloop.core import codec
 from tallyloop.core.limits import MAX_FRAME_BYTES
 
-_DEEPEST = 150  # No part of a schema that is this deep would be used.
+_MAX_DEPTH = 150  # No part of a schema that is this deep would be used.
 _STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]|\\.)*+"?|[\[\]{}]')
 _ASKS_FOR_TOOLS = re.compile(rb'"method": ?"tools/list"')
 
@@ -37,11 +37,11 @@ def _shallow(data: bytes) -> bytes:
     for token in _STRING_OR_BRACKET.finditer(data):
         if token[0] in (b"[", b"{"):
             depth += 1
-            if depth == _DEEPEST:
+            if depth == _MAX_DEPTH:
                 pieces.append(data[kept_from : token.end()])
                 kept_from = len(data)
         elif token[0] in (b"]", b"}"):
-            if depth == _DEEPEST:
+            if depth == _MAX_DEPTH:
                 kept_from = token.start()
             depth -= 1
     return b"".join([*pieces, data[kept_from:]])

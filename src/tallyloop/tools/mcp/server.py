@@ -42,7 +42,7 @@ Predicate: TypeAlias = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
 # This matches a character that some provider refuses in a tool's name. It also matches the empty
 # start of a name that is empty, or that begins with a digit or a hyphen.
 _UNPORTABLE = re.compile(r"[^A-Za-z0-9_-]|^(?=[0-9-]|$)")
-_LONGEST_NAME = 64
+_MAX_NAME_CHARS = 64
 
 
 class MCPServer(DiscoveredTools):
@@ -275,7 +275,7 @@ class MCPServer(DiscoveredTools):
         return thread.close()
 
     def _reset_in_child(self) -> None:
-        """A forked child does not have the connection's thread, so it connects for itself."""
+        """In a forked child, forget the connection, whose thread does not exist there."""
         _fork.never_collect(self._thread)
         self._lock = threading.Lock()
         self._users = 0
@@ -353,14 +353,14 @@ def portable_name(name: str) -> str:
     it cannot come to mean a different one when the server's list changes.
     """
     safe = _UNPORTABLE.sub("_", name)
-    if safe == name and len(name) <= _LONGEST_NAME:
+    if safe == name and len(name) <= _MAX_NAME_CHARS:
         return name
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
-    return f"{safe[: _LONGEST_NAME - 9]}_{digest}"
+    return f"{safe[: _MAX_NAME_CHARS - 9]}_{digest}"
 
 
 def _is_for_models(tool: "Tool") -> bool:
-    """The MCP Apps extension lets a server keep a tool for its own user interface."""
+    """Say whether a model may see a tool. With MCP Apps, a server can keep one for its own UI."""
     interface = (tool.meta or {}).get("ui")
     audience = interface.get("visibility") if isinstance(interface, dict) else None
     if isinstance(audience, str):

@@ -25,7 +25,7 @@ from tallyloop.core.messages import Document, Image, is_image
 from tallyloop.core.text import excerpt
 from tallyloop.tools.workspace import globs
 from tallyloop.tools.workspace.refusal import Refused
-from tallyloop.tools.workspace.search import LARGEST_FILE, Walk
+from tallyloop.tools.workspace.search import MAX_FILE_BYTES, Walk
 from tallyloop.tools.workspace.text import (
     edited_text,
     fitted_to,
@@ -35,8 +35,8 @@ from tallyloop.tools.workspace.text import (
     require_text,
 )
 
-_MOST_ENTRIES = 1000
-_LARGEST_IMAGE = 5 * MIB
+_MAX_ENTRIES = 1000
+_MAX_IMAGE_BYTES = 5 * MIB
 # Sessions and sub-agents run side by side, and two edits of one file must not lose each other.
 _write_lock = threading.Lock()
 
@@ -88,9 +88,9 @@ class Files:
         with file.open("rb") as binary:
             start = binary.read(8192)
             if is_image(start):
-                data = start + binary.read(_LARGEST_IMAGE)
-                if len(data) > _LARGEST_IMAGE:
-                    raise Refused(f"the image is over the limit of {_LARGEST_IMAGE // MIB} MiB.")
+                data = start + binary.read(_MAX_IMAGE_BYTES)
+                if len(data) > _MAX_IMAGE_BYTES:
+                    raise Refused(f"the image is over the limit of {_MAX_IMAGE_BYTES // MIB} MiB.")
                 return Image(data)
             if Document(start).is_pdf:
                 data = start + binary.read(MAX_DOCUMENT_BYTES)
@@ -113,12 +113,12 @@ class Files:
         if start.is_dir() and not glob:
             found = sorted(start.iterdir())
         names = []
-        for entry in islice(found, _MOST_ENTRIES + 1):
+        for entry in islice(found, _MAX_ENTRIES + 1):
             name = walk.name_of(entry)
             is_folder = stat.S_ISDIR(entry.lstat().st_mode)  # a link to a folder is not one
             names.append(f"{name}/" if is_folder else name)
-        if len(names) > _MOST_ENTRIES:
-            names[-1] = f"[There are more than {_MOST_ENTRIES}. Narrow the path or the glob.]"
+        if len(names) > _MAX_ENTRIES:
+            names[-1] = f"[There are more than {_MAX_ENTRIES}. Narrow the path or the glob.]"
         notes = walk.notes(found_any=bool(names))
         if glob and not names:
             globs.require_known_syntax(glob)
@@ -157,9 +157,11 @@ class Files:
             require_a_change(old, new)
             file = self._regular_file(path)
             with file.open("rb") as binary:
-                data = binary.read(LARGEST_FILE + 1)
-            if len(data) > LARGEST_FILE:
-                raise Refused(f"the file is over the limit of {LARGEST_FILE // MIB} MiB for edits.")
+                data = binary.read(MAX_FILE_BYTES + 1)
+            if len(data) > MAX_FILE_BYTES:
+                raise Refused(
+                    f"the file is over the limit of {MAX_FILE_BYTES // MIB} MiB for edits."
+                )
             require_text(data[:8192], path)
             # Bytes that are not UTF-8 go back as they came.
             text = data.decode(errors="surrogateescape")

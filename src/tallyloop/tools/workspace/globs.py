@@ -9,8 +9,8 @@ SYNTAX = (
     "A glob matches a whole name or path, in the same letter case. It may have *, **, ?, [abc] and "
     "{a,b}, as in src/**/*.{py,md}."
 )
-_LONGEST_GLOB = 1000
-_MOST_PATTERNS = 256
+_MAX_GLOB_CHARS = 1000
+_MAX_PATTERNS = 256
 _INNERMOST_BRACES = re.compile(r"\{([^{}]*)\}")
 # These are signs of a list, a negation, a range, a regular expression or an unclosed bracket.
 _OTHER_SYNTAX = re.compile(r"[\s,|(){}^$]|^!|\.\.|^\.[*+].|\[[^\]]*$|\[:")
@@ -22,8 +22,8 @@ def patterns_of(glob: str, root: Path) -> list[str]:
     Raises:
         Refused: The glob is too large, or leads out of the folder that it is applied to.
     """
-    if len(glob) > _LONGEST_GLOB:
-        raise Refused(f"the glob is over the limit of {_LONGEST_GLOB} characters.")
+    if len(glob) > _MAX_GLOB_CHARS:
+        raise Refused(f"the glob is over the limit of {_MAX_GLOB_CHARS} characters.")
     relative = glob.replace("\\", "/").replace(f"{root.as_posix()}/", "./")
     # In fnmatch a star also matches slashes, so */ stands for one folder or more.
     choices = _expand_braces(relative.replace("**/", "{,*/}").replace("[^", "[!"))
@@ -70,6 +70,6 @@ def _expand_braces(glob: str) -> list[str]:
             waiting += [before + choice.strip() + after for choice in braces[1].split(",")]
         else:
             expanded.append(text)
-        if len(expanded) + len(waiting) > _MOST_PATTERNS:
-            raise Refused(f"the glob has over {_MOST_PATTERNS} alternatives. Use a simpler one.")
+        if len(expanded) + len(waiting) > _MAX_PATTERNS:
+            raise Refused(f"the glob has over {_MAX_PATTERNS} alternatives. Use a simpler one.")
     return expanded

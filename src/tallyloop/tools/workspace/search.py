@@ -14,8 +14,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-MOST_MATCHES = 200
-LARGEST_FILE = 16 << 20
+MAX_MATCHES = 200
+MAX_FILE_BYTES = 16 << 20
 # These are the script's exit codes, besides 0.
 BAD_PATTERN = 2
 NO_FILES = 3
@@ -187,10 +187,10 @@ class _Search:
                 self._walk.leave_out(file, "as UTF-16")
             elif b"\0" in start:
                 self._walk.leave_out(file, "as binary or UTF-16", routine=True)
-            elif file.stat().st_size > LARGEST_FILE:
-                self._walk.leave_out(file, f"as over {LARGEST_FILE >> 20} MiB")
+            elif file.stat().st_size > MAX_FILE_BYTES:
+                self._walk.leave_out(file, f"as over {MAX_FILE_BYTES >> 20} MiB")
             else:
-                return start + stream.read(LARGEST_FILE)
+                return start + stream.read(MAX_FILE_BYTES)
         return None
 
     def _line_by_line(self, text: str) -> Iterator[tuple[int, str]]:
@@ -245,8 +245,8 @@ def _main(expression: str, start: str, root: str, seconds: str, *patterns: str) 
     count = 0
     try:
         for count, line in enumerate(search.matches(), 1):
-            if count > MOST_MATCHES:
-                _write(f"[There are more than {MOST_MATCHES} matches. Narrow the search.]")
+            if count > MAX_MATCHES:
+                _write(f"[There are more than {MAX_MATCHES} matches. Narrow the search.]")
                 break
             _write(line)
     except OSError as error:  # The folder itself cannot be read.

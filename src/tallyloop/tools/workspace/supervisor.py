@@ -22,7 +22,7 @@ sys.path += sys.argv[2:]
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
-_MOST_KILLING_SECONDS = 5.0
+_MAX_KILLING_SECONDS = 5.0
 
 
 def main(command: str) -> int:
@@ -58,7 +58,7 @@ def _kill_descendants(group: int) -> None:
 
     A process may fork while we look, so this repeats until it finds none or runs out of time.
     """
-    deadline = time.monotonic() + _MOST_KILLING_SECONDS
+    deadline = time.monotonic() + _MAX_KILLING_SECONDS
     while True:
         descendants = psutil.Process().children(recursive=True)
         killed = False

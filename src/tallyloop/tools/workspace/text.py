@@ -8,9 +8,9 @@ from typing import TextIO
 from tallyloop.core.limits import MIB
 from tallyloop.core.text import excerpt
 from tallyloop.tools.workspace.refusal import Refused
-from tallyloop.tools.workspace.search import LARGEST_FILE, UTF16_MARKS
+from tallyloop.tools.workspace.search import MAX_FILE_BYTES, UTF16_MARKS
 
-_MOST_CHARACTERS = 50_000
+_MAX_CHARACTERS = 50_000
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _BYTE_ORDER_MARK = "\ufeff"
 # The error handler "surrogateescape" decodes each byte that is not UTF-8 to one of these.
@@ -58,12 +58,12 @@ def read_text(file: Path, offset: int, limit: int) -> str:
 def _read_lines(stream: TextIO, offset: int, limit: int) -> str:
     """Return up to `limit` lines from line number `offset` on, with notes on what was left out.
 
-    No more than `_MOST_CHARACTERS` of the file are returned, and no line is ever read whole.
+    No more than `_MAX_CHARACTERS` of the file are returned, and no line is ever read whole.
     """
     lines: list[str] = []
-    room = _MOST_CHARACTERS
+    room = _MAX_CHARACTERS
     number = 0
-    while line := stream.readline(_MOST_CHARACTERS):
+    while line := stream.readline(_MAX_CHARACTERS):
         number += 1
         if number >= offset and (len(lines) == limit or len(line) > room):
             return "".join(lines) + f"[There is more. Read on with offset={number}.]"
@@ -109,7 +109,7 @@ def fitted_to(file: Path, content: str) -> tuple[str, list[str]]:
             )
         remarks.append("It was not UTF-8, and now is.")
     with file.open(encoding="utf-8", errors="replace", newline="") as stream:
-        first_line = stream.readline(_MOST_CHARACTERS)
+        first_line = stream.readline(_MAX_CHARACTERS)
     if first_line.endswith("\r\n") and (crlf := _LINE_END.sub("\r\n", content)) != content:
         content = crlf
         remarks.append("Its lines still end in CRLF.")
@@ -119,11 +119,11 @@ def fitted_to(file: Path, content: str) -> tuple[str, list[str]]:
 
 
 def _is_utf8(file: Path) -> bool:
-    """Say whether a file is UTF-8, as far as the first `LARGEST_FILE` bytes show."""
+    """Say whether a file is UTF-8, as far as the first `MAX_FILE_BYTES` bytes show."""
     with file.open("rb") as stream:
-        data = stream.read(LARGEST_FILE)
+        data = stream.read(MAX_FILE_BYTES)
     try:
-        codecs.getincrementaldecoder("utf-8")().decode(data, final=len(data) < LARGEST_FILE)
+        codecs.getincrementaldecoder("utf-8")().decode(data, final=len(data) < MAX_FILE_BYTES)
     except UnicodeDecodeError:
         return False
     return True
@@ -145,8 +145,8 @@ def edited_text(text: str, old: str, new: str, replace_all: bool) -> tuple[str, 
         raise Refused("`old` occurs more than once. Include more around it, or set replace_all.")
     kept_pieces = plain.split(old)
     count = len(kept_pieces) - 1
-    if len(text) + (len(new) - len(old)) * count > 2 * LARGEST_FILE:
-        raise Refused(f"the file would grow past {2 * LARGEST_FILE // MIB} MiB.")
+    if len(text) + (len(new) - len(old)) * count > 2 * MAX_FILE_BYTES:
+        raise Refused(f"the file would grow past {2 * MAX_FILE_BYTES // MIB} MiB.")
 
     line_ends = _LINE_END.findall(text) or ["\n"]
     line_index = 0  # of the original line that has been reached
