@@ -15,7 +15,7 @@ from on_postgres import serving
 from report import Table, Target, middle, spread
 
 from tallyloop import Session, open_store
-from tallyloop.store.ledger import ALL_COLUMNS
+from tallyloop.store.accounting.ledger import ALL_COLUMNS
 from tallyloop.testing import ScriptedModel
 
 PAGE = 20

@@ -11,7 +11,8 @@ from crash.faults import AtCommit, FailWrite, Fault, Kill, Side
 from crash.witness import Witness
 from tallyloop import AgentState, Entry, Phase, Store
 from tallyloop.session import reopening
-from tallyloop.store import restoring, sessions, snapshots
+from tallyloop.store import sessions
+from tallyloop.store.caches import restoring, snapshots
 from tallyloop.store.store import Lease
 
 

@@ -33,7 +33,7 @@ from crash.replays import problems_of
 from crash.stores import Backend, Stores
 from crash.trial import KILLED, Death, Result
 from tallyloop import TallyloopError, open_store, upgrade
-from tallyloop.store import backfill, upgrading
+from tallyloop.store.maintenance import backfill, upgrading
 from tests import release_rig
 from tests.release_program import Application
 from tests.release_rig import Refused, Release

@@ -30,7 +30,7 @@ from crash.stores import Sqlite, Stores
 from crash.witness import Note, Witnesses
 from crash.writer import SESSION, Exit, Writer
 from tallyloop import StoreError, UnknownSession, open_store
-from tallyloop.store.audit import audit
+from tallyloop.store.auditing.audit import audit
 from tallyloop.testing import FakeProvider
 
 KILLED = -signal.SIGKILL

@@ -32,7 +32,7 @@ from tallyloop import (
     subagent,
     tool,
 )
-from tallyloop.store import ledger
+from tallyloop.store.accounting import ledger
 from tallyloop.testing import Reply, ScriptedModel, call
 
 PRICE = Price("3", "15", cache_read="0.3")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tallyloop import Entry
 from tallyloop.store import sessions
-from tallyloop.store.blobs import LoadedBlobs
+from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.sql import JournalRow
 from tallyloop.store.sqlite.connection import Connection, connect
 

@@ -15,7 +15,7 @@ from simulation.world import World
 from tallyloop.feed import hub
 from tallyloop.loop import ids
 from tallyloop.runner import runner
-from tallyloop.store import restoring, snapshots
+from tallyloop.store.caches import restoring, snapshots
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from simulation.machine.engine import SimulatedEngine
 from simulation.machine.scheduler import Loop
 from simulation.world import LEASE_SECONDS, World
 from tallyloop import Runner, Session, Store
-from tallyloop.store.recent import RecentSessions
+from tallyloop.store.caches.recent import RecentSessions
 
 DRAIN_SECONDS = 3.0
 

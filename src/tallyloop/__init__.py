@@ -130,11 +130,11 @@ if TYPE_CHECKING:
     from tallyloop.runner import Runner
     from tallyloop.session.session import Session
     from tallyloop.session.subagent import subagent
-    from tallyloop.store.audit import AuditReport, audit
-    from tallyloop.store.checks import Finding
-    from tallyloop.store.copying import copy
-    from tallyloop.store.forgetting import ForgetReport, forget
-    from tallyloop.store.upgrading import UpgradeReport, upgrade
+    from tallyloop.store.auditing.audit import AuditReport, audit
+    from tallyloop.store.auditing.checks import Finding
+    from tallyloop.store.maintenance.copying import copy
+    from tallyloop.store.maintenance.forgetting import ForgetReport, forget
+    from tallyloop.store.maintenance.upgrading import UpgradeReport, upgrade
     from tallyloop.tools.mcp.address import MCPServerError
     from tallyloop.tools.mcp.server import MCPServer
     from tallyloop.tools.workspace.workspace import Workspace
@@ -149,14 +149,14 @@ else:
         "Session": "tallyloop.session",
         "subagent": "tallyloop.session",
         "Runner": "tallyloop.runner",
-        "AuditReport": "tallyloop.store.audit",
-        "Finding": "tallyloop.store.checks",
-        "audit": "tallyloop.store.audit",
-        "copy": "tallyloop.store.copying",
-        "ForgetReport": "tallyloop.store.forgetting",
-        "forget": "tallyloop.store.forgetting",
-        "UpgradeReport": "tallyloop.store.upgrading",
-        "upgrade": "tallyloop.store.upgrading",
+        "AuditReport": "tallyloop.store.auditing.audit",
+        "Finding": "tallyloop.store.auditing.checks",
+        "audit": "tallyloop.store.auditing.audit",
+        "copy": "tallyloop.store.maintenance.copying",
+        "ForgetReport": "tallyloop.store.maintenance.forgetting",
+        "forget": "tallyloop.store.maintenance.forgetting",
+        "UpgradeReport": "tallyloop.store.maintenance.upgrading",
+        "upgrade": "tallyloop.store.maintenance.upgrading",
         "MCPServer": "tallyloop.tools.mcp.server",
         "MCPServerError": "tallyloop.tools.mcp.address",
         "Workspace": "tallyloop.tools.workspace.workspace",

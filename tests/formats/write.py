@@ -14,7 +14,8 @@ from pydantic import BaseModel
 
 import tallyloop as t
 from tallyloop.runner import Driver, Inbox, Route
-from tallyloop.store import restoring, schema
+from tallyloop.store import schema
+from tallyloop.store.caches import restoring
 from tallyloop.testing import Reply, ScriptedModel, call
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(40))

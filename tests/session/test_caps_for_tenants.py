@@ -113,7 +113,7 @@ async def test_a_call_whose_end_was_not_saved_gives_its_room_back_in_time(db, mo
         patch.setattr(Lease, "save", fail_once_sent)
         await capped(db, model).ask("hi")
     assert (await store.balance(CAP, "acme")).left_usd < Decimal("0.03")
-    monkeypatch.setattr("tallyloop.store.spending._KEPT_FOR_MS", -1)
+    monkeypatch.setattr("tallyloop.store.accounting.spending._KEPT_FOR_MS", -1)
     assert (await store.balance(CAP, "acme")).left_usd > Decimal("0.99")
     assert (await capped(db, at_once(max_output_tokens=13_000)).ask("hi")).stop == "end_turn"
 
@@ -152,7 +152,7 @@ async def test_a_writer_that_was_taken_for_dead_cannot_spend_what_was_given_away
     async with nearly_all_set_aside(db) as (_, frozen):
         with monkeypatch.context() as patch:
             patch.setattr("tallyloop.store.engine.Engine.is_held", lambda *_: False)
-            patch.setattr("tallyloop.store.spending._KEPT_FOR_MS", -1)
+            patch.setattr("tallyloop.store.accounting.spending._KEPT_FOR_MS", -1)
             assert (await capped(db, at_once()).ask("hi")).stop == "end_turn"
     with pytest.raises(CheckpointError, match="taken over"):
         await frozen

@@ -21,7 +21,7 @@ from tallyloop import (
 )
 from tallyloop.core import codec
 from tallyloop.core import records as r
-from tallyloop.store.audit import audit
+from tallyloop.store.auditing.audit import audit
 from tallyloop.store.store import Lease
 from tallyloop.testing import ScriptedModel, call
 

@@ -31,7 +31,9 @@ from tallyloop.core.messages import PromptPrefix
 from tallyloop.core.view import Compaction, View
 from tallyloop.core.waiting import Decision, Wait
 from tallyloop.runner import Driver, Guard, Inbox, Route
-from tallyloop.store import StoreDamaged, blobs, file_codec, recent, restoring
+from tallyloop.store import StoreDamaged
+from tallyloop.store.caches import recent, restoring
+from tallyloop.store.files import blobs, file_codec
 from tallyloop.testing import ScriptedModel, call
 
 ROUTE = Route("queue", "", "")

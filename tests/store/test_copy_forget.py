@@ -26,7 +26,7 @@ from tallyloop import (
     tool,
 )
 from tallyloop.core.spending import Shortfall
-from tallyloop.store import copying
+from tallyloop.store.maintenance import copying
 from tallyloop.testing import ScriptedModel, call
 
 
@@ -239,7 +239,7 @@ async def test_a_subagent_that_its_parent_would_run_again_is_not_forgotten_alone
 
 async def test_forgetting_says_when_bytes_remain(any_db, monkeypatch):
     await converse(any_db, "s")
-    monkeypatch.setattr("tallyloop.store.forgetting.MAX_REWRITE_BYTES", 1)
+    monkeypatch.setattr("tallyloop.store.maintenance.forgetting.MAX_REWRITE_BYTES", 1)
     monkeypatch.setattr("tallyloop.store.engine.REWRITE_WAIT_SECONDS", 0.1)
     is_file = isinstance(any_db, os.PathLike)
     with closing(sqlite3.connect(any_db) if is_file else connect(any_db)) as reader:

@@ -16,7 +16,7 @@ from tallyloop import (
     UnknownSession,
     open_store,
 )
-from tallyloop.store.audit import audit
+from tallyloop.store.auditing.audit import audit
 from tallyloop.testing import ScriptedModel, call
 
 

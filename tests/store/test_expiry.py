@@ -8,7 +8,8 @@ from listing_rig import date_back, day, delegate, ids, pay, say, session_of, uni
 from store_rig import execute, on_disk, restored
 
 from tallyloop import ConfigError, Session, UserMessage, audit, forget, open_store, subagent
-from tallyloop.store import admission, forgetting
+from tallyloop.store.inbox import admission
+from tallyloop.store.maintenance import forgetting
 from tallyloop.store.store import engine_of
 from tallyloop.testing import ScriptedModel, call
 

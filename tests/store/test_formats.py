@@ -10,8 +10,8 @@ from support import counting, statuses
 from tallyloop import Document, Session, audit, copy, open_store
 from tallyloop.core import codec, records
 from tallyloop.runner import Inbox
-from tallyloop.store import file_codec
-from tallyloop.store.blobs import LoadedBlobs
+from tallyloop.store.files import file_codec
+from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.sqlite.connection import connect
 from tallyloop.store.sqlite.migration import migrate
 from tallyloop.testing import ScriptedModel

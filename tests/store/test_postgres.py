@@ -30,7 +30,7 @@ from tallyloop import (
 )
 from tallyloop.core.spending import Shortfall
 from tallyloop.store import schema
-from tallyloop.store.audit import audit
+from tallyloop.store.auditing.audit import audit
 from tallyloop.store.postgres.engine import Postgres
 from tallyloop.store.store import Store
 from tallyloop.testing import ScriptedModel, call

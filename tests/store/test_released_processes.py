@@ -11,7 +11,8 @@ from store_rig import execute
 
 from tallyloop import Image, UserMessage, open_store, upgrade
 from tallyloop.runner import Inbox, Route
-from tallyloop.store import backfill, restoring
+from tallyloop.store.caches import restoring
+from tallyloop.store.maintenance import backfill
 
 UPGRADE_IT = "newer version of tallyloop.*[Uu]pgrade tallyloop"
 UNINDEXED = "SELECT id FROM sessions WHERE active_at IS NULL AND parent IS NULL ORDER BY id"
@@ -103,7 +104,7 @@ async def test_a_paused_subagent_is_not_indexed_under_its_released_parent(
     release("start", "parent", "pay b", "tool b")
     [(child,)] = execute(direct_db, "SELECT id FROM sessions WHERE parent = 'parent'")
     for batch in (50, 1):
-        monkeypatch.setattr("tallyloop.store.upgrading.BATCH_SESSIONS", batch)
+        monkeypatch.setattr("tallyloop.store.maintenance.upgrading.BATCH_SESSIONS", batch)
         report = await upgrade(direct_db)
         assert (set(report.held), report.indexed) == ({"parent", child}, 0)
     assert release("finish", "tool b") == ["done ok"]

@@ -12,7 +12,7 @@ from store_rig import CAP, Writer, execute
 
 from tallyloop import SpendingCap, open_store
 from tallyloop.core.spending import Allowance, Shortfall
-from tallyloop.store import reserved_totals, spending
+from tallyloop.store.accounting import reserved_totals, spending
 from tallyloop.store.schema import NEVER
 
 TOTALS = f"spending WHERE until = {NEVER}"

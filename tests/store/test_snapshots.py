@@ -28,16 +28,10 @@ from tallyloop import (
     open_store,
     tool,
 )
-from tallyloop.store import (
-    StoreDamaged,
-    forgetting,
-    older_messages,
-    recent,
-    restoring,
-    sessions,
-    snapshots,
-)
-from tallyloop.store.older_messages import OlderMessages
+from tallyloop.store import StoreDamaged, sessions
+from tallyloop.store.caches import older_messages, recent, restoring, snapshots
+from tallyloop.store.caches.older_messages import OlderMessages
+from tallyloop.store.maintenance import forgetting
 from tallyloop.testing import Reply, ScriptedModel, call
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(40))

@@ -23,7 +23,7 @@ from tallyloop import (
 )
 from tallyloop.frontend import blocked_reason
 from tallyloop.records import RunBlocked
-from tallyloop.store import restoring
+from tallyloop.store.caches import restoring
 from tallyloop.testing import Reply, ScriptedModel, call
 from tallyloop.web import serving
 

@@ -31,7 +31,8 @@ from tallyloop import (
 )
 from tallyloop.cli.main import cli
 from tallyloop.runner import Inbox
-from tallyloop.store import backfill, sessions, upgrading
+from tallyloop.store import sessions
+from tallyloop.store.maintenance import backfill, upgrading
 from tallyloop.testing import ScriptedModel
 from tallyloop.web import serving
 

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from tallyloop.core.records import Entry, RunStarted, ToolDispatched
 from tallyloop.feed import events as e
-from tallyloop.store import index, sessions, submissions
-from tallyloop.store.blobs import LoadedBlobs
+from tallyloop.store import sessions
+from tallyloop.store.files.blobs import LoadedBlobs
+from tallyloop.store.inbox import submissions
+from tallyloop.store.indexing import index
 from tallyloop.store.sql import Database, Transaction, select_in
 
 _ENTRIES = "SELECT seq, id, at, record FROM journal WHERE session = ?"

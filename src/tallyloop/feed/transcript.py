@@ -17,7 +17,8 @@ from tallyloop.feed import events as e
 from tallyloop.feed.cursor import Place
 from tallyloop.feed.narrator import Narrator, input_event, reply_event, result_event
 from tallyloop.feed.queries import EndedSubmission
-from tallyloop.store import sessions, submissions
+from tallyloop.store import sessions
+from tallyloop.store.inbox import submissions
 from tallyloop.store.messages import message_id
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Store, read_internal

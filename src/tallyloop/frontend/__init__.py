@@ -31,7 +31,7 @@ from tallyloop.frontend.specs import absolute_spec, keys_optional, provider_of
 from tallyloop.loop.checks import checked_input
 from tallyloop.loop.documents.reading import read_documents
 from tallyloop.loop.ids import new_id
-from tallyloop.store.search import searchable
+from tallyloop.store.indexing.search import searchable
 
 __all__ = [
     "MAX_DOCUMENT_BYTES",

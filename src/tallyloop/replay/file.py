@@ -33,7 +33,7 @@ from tallyloop.core.text import decode_text_file, excerpt
 from tallyloop.loop.ids import new_id
 from tallyloop.replay.gaps import Gap, Gaps
 from tallyloop.replay.recording import Recording
-from tallyloop.store import file_codec
+from tallyloop.store.files import file_codec
 
 FilePath: TypeAlias = str | os.PathLike[str]
 

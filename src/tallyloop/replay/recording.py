@@ -8,7 +8,7 @@ from tallyloop.core.messages import File
 from tallyloop.core.usage import CallRow, Totals
 from tallyloop.replay.gaps import Gaps
 from tallyloop.store import sessions
-from tallyloop.store.file_codec import files_in
+from tallyloop.store.files.file_codec import files_in
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Location, open_store, read_internal
 

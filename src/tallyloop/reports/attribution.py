@@ -14,7 +14,7 @@ from tallyloop.reports.shares import Cause, Share
 from tallyloop.reports.sql import require_store
 from tallyloop.reports.steps import Step
 from tallyloop.store import Store
-from tallyloop.store.ledger import FAMILY
+from tallyloop.store.accounting.ledger import FAMILY
 
 
 class Remainder(Value, frozen=True):

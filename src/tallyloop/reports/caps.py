@@ -13,7 +13,9 @@ from tallyloop.core.spending import Allowance
 from tallyloop.core.usage import to_cost
 from tallyloop.loop.ids import now_ms
 from tallyloop.reports.selection import Selection
-from tallyloop.store import Store, index, spending
+from tallyloop.store import Store
+from tallyloop.store.accounting import spending
+from tallyloop.store.indexing import index
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import engine_of, read_internal
 

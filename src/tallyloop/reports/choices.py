@@ -8,7 +8,8 @@ from tallyloop.core.messages import Value
 from tallyloop.reports.periods import to_ms
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sql import where
-from tallyloop.store import Store, index
+from tallyloop.store import Store
+from tallyloop.store.indexing import index
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import read_internal
 

@@ -22,10 +22,12 @@ from tallyloop.reports.periods import to_ms
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sessions import SessionUsage, heading_of
 from tallyloop.reports.sql import checked_selection, sum_columns, tally_of, where
-from tallyloop.store import Store, index, listing, unstarted
+from tallyloop.store import Store
+from tallyloop.store.accounting.ledger import FAMILY
 from tallyloop.store.engine import Engine
-from tallyloop.store.filters import Clause, SessionFilter, checked_filter
-from tallyloop.store.ledger import FAMILY
+from tallyloop.store.inbox import unstarted
+from tallyloop.store.indexing import index, listing
+from tallyloop.store.indexing.filters import Clause, SessionFilter, checked_filter
 from tallyloop.store.schema import NEVER
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import engine_of, read_internal

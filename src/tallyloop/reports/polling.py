@@ -1,10 +1,11 @@
 """Cheap questions that a live display can ask often, to learn whether a report is worth running."""
 
-from tallyloop.store import Database, Store, unstarted
-from tallyloop.store.ledger import FAMILY
+from tallyloop.store import Database, Store
+from tallyloop.store.accounting.ledger import FAMILY
+from tallyloop.store.inbox import unstarted
+from tallyloop.store.inbox.submissions import IS_OPEN
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import read_internal
-from tallyloop.store.submissions import IS_OPEN
 
 
 async def change_marker(store: Store, session: str | None = None) -> str:

@@ -18,7 +18,8 @@ from tallyloop.reports.periods import Unit, from_ms, period_of, periods, unit_fo
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sql import checked_selection, session_column, sum_columns, tally_of, where
 from tallyloop.reports.tally import Tally
-from tallyloop.store import Store, ledger
+from tallyloop.store import Store
+from tallyloop.store.accounting import ledger
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import read_internal
 

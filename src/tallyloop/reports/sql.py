@@ -9,7 +9,7 @@ from tallyloop.reports.periods import to_ms
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.tally import Tally
 from tallyloop.store import Database, Store
-from tallyloop.store.ledger import FAMILY, billed_sums
+from tallyloop.store.accounting.ledger import FAMILY, billed_sums
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import read_internal
 

@@ -17,7 +17,8 @@ from tallyloop.reports.sessions import ranked_sessions
 from tallyloop.reports.shares import Cause, Share
 from tallyloop.reports.sql import checked_selection, where
 from tallyloop.reports.tally import Tally, add_known
-from tallyloop.store import Store, ledger, sessions
+from tallyloop.store import Store, sessions
+from tallyloop.store.accounting import ledger
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import read_internal
 

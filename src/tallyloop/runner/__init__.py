@@ -26,9 +26,9 @@ from tallyloop.runner.queries import UnattendedSession, find_unattended
 from tallyloop.runner.runner import RUNNER_NAMESPACE, Runner
 from tallyloop.runner.scheduler import Scheduler
 from tallyloop.runner.submission import Route, Submission
-from tallyloop.store.admission import Guard, IfBusy
 from tallyloop.store.busy import retry_while_busy
-from tallyloop.store.submissions import SubmissionStatus
+from tallyloop.store.inbox.admission import Guard, IfBusy
+from tallyloop.store.inbox.submissions import SubmissionStatus
 
 __all__ = [
     "RUNNER_NAMESPACE",

@@ -33,9 +33,10 @@ from tallyloop.runner.factory import SessionFactory, make_session
 from tallyloop.runner.inbox import Inbox
 from tallyloop.runner.queries import InboxQueries, NextWork
 from tallyloop.session import Session
-from tallyloop.store import Lease, QueryError, Store, submissions
+from tallyloop.store import Lease, QueryError, Store
+from tallyloop.store.inbox import submissions
+from tallyloop.store.inbox.submissions import Claim, Ending, Setup, SubmissionStatus
 from tallyloop.store.store import engine_of, read_internal
-from tallyloop.store.submissions import Claim, Ending, Setup, SubmissionStatus
 
 LOG = logging.getLogger("tallyloop.worker")
 

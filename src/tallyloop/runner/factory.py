@@ -14,7 +14,7 @@ from tallyloop.loop.agent import runtime_of
 from tallyloop.runner.inbox import Inbox
 from tallyloop.session import Session
 from tallyloop.store import Store
-from tallyloop.store.submissions import Setup
+from tallyloop.store.inbox.submissions import Setup
 from tallyloop.tools.discovered import DiscoveredTools
 from tallyloop.tools.toolbox import as_executor
 

@@ -15,9 +15,10 @@ from tallyloop.core.text import require_name
 from tallyloop.frontend import checked_input, new_id, read_documents
 from tallyloop.runner.queries import InboxQueries, encode_route
 from tallyloop.runner.submission import Route, Submission
-from tallyloop.store import admission, sessions, submissions
-from tallyloop.store.admission import Guard, IfBusy, NewInput
-from tallyloop.store.filters import checked_labels
+from tallyloop.store import sessions
+from tallyloop.store.inbox import admission, submissions
+from tallyloop.store.inbox.admission import Guard, IfBusy, NewInput
+from tallyloop.store.indexing.filters import checked_labels
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Store, engine_of, read_internal
 

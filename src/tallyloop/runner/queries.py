@@ -15,10 +15,12 @@ from tallyloop.core.state import Phase
 from tallyloop.core.text import require_name
 from tallyloop.feed import cursor
 from tallyloop.runner.submission import Route, Submission
-from tallyloop.store import index, sessions, submissions
+from tallyloop.store import sessions
+from tallyloop.store.inbox import submissions
+from tallyloop.store.inbox.submissions import IS_OPEN, Setup, SubmissionStatus
+from tallyloop.store.indexing import index
 from tallyloop.store.sql import Database, Transaction
 from tallyloop.store.store import Store, engine_of, read_internal
-from tallyloop.store.submissions import IS_OPEN, Setup, SubmissionStatus
 
 _ROUTE = msgspec.json.Decoder(Route)
 _WITH_SESSIONS = "submissions m JOIN sessions s ON s.key = m.session"

@@ -26,10 +26,10 @@ from tallyloop.runner.inbox import Inbox
 from tallyloop.runner.submission import Route, Submission
 from tallyloop.session import Session
 from tallyloop.store import Location, open_store
-from tallyloop.store.admission import Guard, IfBusy
 from tallyloop.store.busy import retry_while_busy
+from tallyloop.store.inbox.admission import Guard, IfBusy
+from tallyloop.store.inbox.submissions import setup_of
 from tallyloop.store.store import engine_of, read_internal
-from tallyloop.store.submissions import setup_of
 
 _FIRST_POLL_SECONDS = 0.02
 _MAX_POLL_SECONDS = 0.5

@@ -8,7 +8,7 @@ from tallyloop.core.messages import Value
 from tallyloop.core.state import RunOutcome
 from tallyloop.core.usage import Totals
 from tallyloop.feed.events import Spent, WaitingCall
-from tallyloop.store.submissions import SubmissionStatus
+from tallyloop.store.inbox.submissions import SubmissionStatus
 
 
 class Route(Value, frozen=True):

@@ -10,7 +10,7 @@ from tallyloop.core.errors import describe_error
 from tallyloop.core.messages import Value
 from tallyloop.core.state import AgentState
 from tallyloop.core.view import is_input
-from tallyloop.store.restoring import Restored, restore, write_snapshot
+from tallyloop.store.caches.restoring import Restored, restore, write_snapshot
 from tallyloop.store.store import Store, recent_sessions_of
 
 LOG = logging.getLogger("tallyloop")

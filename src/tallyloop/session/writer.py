@@ -42,13 +42,13 @@ from tallyloop.loop.ids import new_id
 from tallyloop.loop.run_context import host_of
 from tallyloop.session.operation import Operation
 from tallyloop.session.reopening import Reopening, stored_state
-from tallyloop.store import submissions
 from tallyloop.store.blocking import wait_for
 from tallyloop.store.busy import retry_while_busy
 from tallyloop.store.engine import T
+from tallyloop.store.inbox import submissions
+from tallyloop.store.inbox.submissions import Ending, SubmissionStatus
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Lease, Store, engine_of
-from tallyloop.store.submissions import Ending, SubmissionStatus
 
 _NO_ENTRY = ""  # The head of a journal is the id of its last entry. This is an empty one's.
 

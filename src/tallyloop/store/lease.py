@@ -17,10 +17,14 @@ from tallyloop.core.state import AgentState, Phase
 from tallyloop.core.usage import CallRow
 from tallyloop.loop.cleanup import is_being_cancelled, unless_slow_to_cancel
 from tallyloop.loop.ids import new_id
-from tallyloop.store import blobs, file_codec, index, ledger, sessions, spending, submissions
+from tallyloop.store import sessions
+from tallyloop.store.accounting import ledger, spending
+from tallyloop.store.accounting.run_columns import Commit
 from tallyloop.store.engine import Engine, T, Work
 from tallyloop.store.errors import MissingBlob, lost_file, unknown_session
-from tallyloop.store.run_columns import Commit
+from tallyloop.store.files import blobs, file_codec
+from tallyloop.store.inbox import submissions
+from tallyloop.store.indexing import index
 from tallyloop.store.schema import LEASE_PREFIX
 from tallyloop.store.sql import Transaction
 from tallyloop.store.user_queries import require_plain_function, run_user_query

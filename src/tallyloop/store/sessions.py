@@ -16,11 +16,11 @@ from tallyloop.core.state import Phase
 from tallyloop.core.text import require_name
 from tallyloop.core.usage import Totals
 from tallyloop.loop.ids import now_ms
-from tallyloop.store import file_codec
-from tallyloop.store.blobs import LoadedBlobs
 from tallyloop.store.endings import SessionEnding
 from tallyloop.store.errors import unknown_session
-from tallyloop.store.search import searchable
+from tallyloop.store.files import file_codec
+from tallyloop.store.files.blobs import LoadedBlobs
+from tallyloop.store.indexing.search import searchable
 from tallyloop.store.sql import Database, Transaction
 
 # A row of `journal` as it is read: the entry's number, id, time and encoded record.

@@ -24,14 +24,17 @@ from tallyloop.core.usage import CallRow, Totals
 from tallyloop.core.waiting import Pending
 from tallyloop.loop.cleanup import unless_slow_to_cancel
 from tallyloop.loop.ids import now_ms
-from tallyloop.store import index, ledger, listing, recent, sessions, spending
+from tallyloop.store import sessions
+from tallyloop.store.accounting import ledger, spending
+from tallyloop.store.caches import recent
+from tallyloop.store.caches.recent import RecentSessions
 from tallyloop.store.decisions import StoredDecision, stored_decisions
 from tallyloop.store.engine import MEMORY, Engine, T, Work
 from tallyloop.store.errors import StoreNotCreated, reporting_damage
-from tallyloop.store.filters import checked_filter
+from tallyloop.store.indexing import index, listing
+from tallyloop.store.indexing.filters import checked_filter
 from tallyloop.store.lease import Lease
 from tallyloop.store.messages import StoredMessage, stored_messages
-from tallyloop.store.recent import RecentSessions
 from tallyloop.store.sessions import SessionInfo
 from tallyloop.store.sql import Database, Transaction
 from tallyloop.store.user_queries import require_plain_function, run_user_query

@@ -16,7 +16,8 @@ from tallyloop.reports.whatif.outcome import Comparison, WhatIf
 from tallyloop.reports.whatif.predictor import Predictor
 from tallyloop.reports.whatif.rerun import Prediction, Rerun
 from tallyloop.reports.whatif.stand_ins import StandIns
-from tallyloop.store import Store, ledger
+from tallyloop.store import Store
+from tallyloop.store.accounting import ledger
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import read_internal
 

@@ -22,8 +22,8 @@ import psycopg
 from tallyloop import _fork
 from tallyloop.core.errors import StoreError
 from tallyloop.loop.ids import new_id
-from tallyloop.store import backfill
 from tallyloop.store.engine import LOCK_WAIT_SECONDS, Engine, T, Work
+from tallyloop.store.maintenance import backfill
 from tallyloop.store.postgres import migration
 from tallyloop.store.postgres.address import Address
 from tallyloop.store.postgres.connection import Connection

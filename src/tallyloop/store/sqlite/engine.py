@@ -12,8 +12,9 @@ from typing import Literal, TypeAlias
 from tallyloop import _fork
 from tallyloop.core.errors import StoreError
 from tallyloop.loop.cleanup import unless_slow_to_cancel
-from tallyloop.store import backfill, engine
+from tallyloop.store import engine
 from tallyloop.store.engine import MEMORY, Engine, T, Work, too_large_to_rewrite
+from tallyloop.store.maintenance import backfill
 from tallyloop.store.sql import Transaction
 from tallyloop.store.sqlite import failures
 from tallyloop.store.sqlite.connection import Connection, connect, read_file

@@ -15,7 +15,7 @@ from msgspec.structs import astuple, replace
 from tallyloop.core import codec
 from tallyloop.core.records import CallClosed, CallOpened, Record
 from tallyloop.core.usage import CallRow, Totals, Usage
-from tallyloop.store.run_columns import Commit
+from tallyloop.store.accounting.run_columns import Commit
 from tallyloop.store.sql import Database, Transaction, select_in
 
 _TOKEN_COLUMNS = Usage.__struct_fields__

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from tallyloop.core import codec
 from tallyloop.core.records import Entry
-from tallyloop.store import index
-from tallyloop.store.checks import Damage, Finding
-from tallyloop.store.search import searchable
+from tallyloop.store.auditing.checks import Damage, Finding
+from tallyloop.store.indexing import index
+from tallyloop.store.indexing.search import searchable
 from tallyloop.store.sql import Transaction
 
 _TABLES = ("session_labels", "session_texts", "callless_runs", "snapshots", "blob_references")

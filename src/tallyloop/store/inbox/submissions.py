@@ -32,8 +32,10 @@ from tallyloop.core.messages import Document, Message, Stop, ToolSpec, UserMessa
 from tallyloop.core.records import Entry, InputAppended, RunReopened, RunStarted
 from tallyloop.core.state import AgentState, Phase, RunOutcome
 from tallyloop.core.usage import Totals
-from tallyloop.store import blobs, file_codec, index, sessions
-from tallyloop.store.blobs import LoadedBlobs
+from tallyloop.store import sessions
+from tallyloop.store.files import blobs, file_codec
+from tallyloop.store.files.blobs import LoadedBlobs
+from tallyloop.store.indexing import index
 from tallyloop.store.sql import Database, Transaction
 
 

@@ -10,10 +10,12 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from tallyloop.core.errors import ConfigError, StateError, StoreDamaged
-from tallyloop.store import index, ledger, sessions
-from tallyloop.store.filters import checked_labels, has_labels, shown
+from tallyloop.store import sessions
+from tallyloop.store.accounting import ledger
+from tallyloop.store.inbox.submissions import IS_OPEN
+from tallyloop.store.indexing import index
+from tallyloop.store.indexing.filters import checked_labels, has_labels, shown
 from tallyloop.store.sql import Transaction
-from tallyloop.store.submissions import IS_OPEN
 
 # This is false of a session `s` that was never used, or not since it was last forgotten.
 _HAS_CONTENT = (

@@ -5,10 +5,11 @@ from contextlib import suppress
 from hashlib import sha256
 
 from tallyloop.core.records import Entry
-from tallyloop.store import blobs, file_codec, sessions
-from tallyloop.store.blobs import LoadedBlobs
-from tallyloop.store.checks import Damage, Finding
+from tallyloop.store import sessions
+from tallyloop.store.auditing.checks import Damage, Finding
 from tallyloop.store.errors import MissingBlob
+from tallyloop.store.files import blobs, file_codec
+from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.sql import Transaction
 
 

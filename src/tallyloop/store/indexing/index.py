@@ -33,13 +33,14 @@ from tallyloop.core.records import (
 from tallyloop.core.state import AgentState, Phase
 from tallyloop.core.text import excerpt
 from tallyloop.core.waiting import Pending
-from tallyloop.store import callless_runs, sessions
-from tallyloop.store.callless_runs import CalllessRun
+from tallyloop.store import sessions
 from tallyloop.store.decisions import DecisionWatch
 from tallyloop.store.endings import DECIDED_KINDS, RunEnd, run_end_of
 from tallyloop.store.engine import Engine
 from tallyloop.store.errors import damaged
-from tallyloop.store.search import searchable
+from tallyloop.store.indexing import callless_runs
+from tallyloop.store.indexing.callless_runs import CalllessRun
+from tallyloop.store.indexing.search import searchable
 from tallyloop.store.sql import Database, Transaction
 
 FIRST_FORMAT = 2

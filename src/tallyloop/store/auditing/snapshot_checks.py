@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from tallyloop.core.fold import fold
 from tallyloop.core.records import Entry
 from tallyloop.core.state import AgentState
-from tallyloop.store import snapshots
-from tallyloop.store.blobs import LoadedBlobs
-from tallyloop.store.checks import Damage, Finding
-from tallyloop.store.snapshots import Unusable
+from tallyloop.store.auditing.checks import Damage, Finding
+from tallyloop.store.caches import snapshots
+from tallyloop.store.caches.snapshots import Unusable
+from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.sql import Transaction
 
 _ADVICE = "Nothing is lost: `DELETE FROM snapshots` is safe, and has them all made again."

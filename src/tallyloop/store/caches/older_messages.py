@@ -7,10 +7,12 @@ from typing import overload
 from tallyloop.core.errors import StateError, UnknownSession
 from tallyloop.core.fold import fold
 from tallyloop.core.messages import Message
-from tallyloop.store import file_codec, sessions, snapshots
-from tallyloop.store.blobs import LoadedBlobs
+from tallyloop.store import sessions
 from tallyloop.store.blocking import wait_for
-from tallyloop.store.snapshots import Head, Outdated, Page, Unusable
+from tallyloop.store.caches import snapshots
+from tallyloop.store.caches.snapshots import Head, Outdated, Page, Unusable
+from tallyloop.store.files import file_codec
+from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Store, read_internal, recent_sessions_of
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.text import excerpt, require_name
 from tallyloop.store.endings import DECIDED_KINDS, STOPPED_KINDS, UNSTARTED_KINDS
-from tallyloop.store.search import MAX_SEARCH_CHARS, searchable
+from tallyloop.store.indexing.search import MAX_SEARCH_CHARS, searchable
 from tallyloop.store.sessions import STATUSES
 
 MAX_LABELS = 64

@@ -15,13 +15,17 @@ from typing import Any, NamedTuple
 from tallyloop.core import codec
 from tallyloop.core.errors import ConfigError, SessionBusy, StoreDamaged, StoreError
 from tallyloop.core.messages import Value
-from tallyloop.store import blobs, file_codec, index, ledger, sessions, spending, submissions
+from tallyloop.store import sessions
+from tallyloop.store.accounting import ledger, spending
 from tallyloop.store.engine import Engine
 from tallyloop.store.errors import MissingBlob
+from tallyloop.store.files import blobs, file_codec
+from tallyloop.store.inbox import submissions
+from tallyloop.store.inbox.submissions import StoredRow
+from tallyloop.store.indexing import index
 from tallyloop.store.lease import lock_unheld
 from tallyloop.store.sql import Database, Transaction
 from tallyloop.store.store import Location, Store, engine_of, open_store, read_internal
-from tallyloop.store.submissions import StoredRow
 
 
 class CopyReport(Value, frozen=True):

@@ -17,13 +17,20 @@ from tallyloop.core.messages import Value
 from tallyloop.core.records import CallOpened, Entry
 from tallyloop.core.state import AgentState
 from tallyloop.core.text import excerpt, require_name
-from tallyloop.store import blobs, ledger, sessions
-from tallyloop.store.blob_checks import SessionBlobs, orphaned_blobs
-from tallyloop.store.checks import Damage, Finding, StoredSession, check
+from tallyloop.store import sessions
+from tallyloop.store.accounting import ledger
+from tallyloop.store.auditing.blob_checks import SessionBlobs, orphaned_blobs
+from tallyloop.store.auditing.checks import Damage, Finding, StoredSession, check
+from tallyloop.store.auditing.index_checks import (
+    StoredIndex,
+    check_index,
+    orphaned_rows,
+    read_index,
+)
+from tallyloop.store.auditing.snapshot_checks import check_snapshot, read_snapshot
+from tallyloop.store.caches.snapshots import Unusable
 from tallyloop.store.errors import unknown_session
-from tallyloop.store.index_checks import StoredIndex, check_index, orphaned_rows, read_index
-from tallyloop.store.snapshot_checks import check_snapshot, read_snapshot
-from tallyloop.store.snapshots import Unusable
+from tallyloop.store.files import blobs
 from tallyloop.store.sql import Database, Transaction
 from tallyloop.store.sqlite.connection import Connection, read_file_as_it_is
 from tallyloop.store.sqlite.failures import DAMAGE_CODES, as_store_error, primary_code

@@ -16,8 +16,8 @@ from typing import TypeVar
 import msgspec
 
 from tallyloop.core.messages import File
-from tallyloop.store import file_codec
 from tallyloop.store.errors import MissingBlob
+from tallyloop.store.files import file_codec
 from tallyloop.store.sql import Database, Transaction, select_in
 
 T = TypeVar("T")

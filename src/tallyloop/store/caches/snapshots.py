@@ -19,8 +19,9 @@ from tallyloop.core import codec
 from tallyloop.core.history import History
 from tallyloop.core.messages import File, Message, Value
 from tallyloop.core.state import AgentState
-from tallyloop.store import blobs, file_codec, sessions
-from tallyloop.store.blobs import LoadedBlobs
+from tallyloop.store import sessions
+from tallyloop.store.files import blobs, file_codec
+from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.sql import Database, Transaction
 
 T = TypeVar("T")

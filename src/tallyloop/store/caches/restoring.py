@@ -15,13 +15,14 @@ from tallyloop.core.fold import fold
 from tallyloop.core.history import common_length, copy_of, with_older
 from tallyloop.core.messages import Value
 from tallyloop.core.state import AgentState
-from tallyloop.store import sessions, snapshots
-from tallyloop.store.blobs import LoadedBlobs
+from tallyloop.store import sessions
+from tallyloop.store.caches import snapshots
+from tallyloop.store.caches.older_messages import OlderMessages
+from tallyloop.store.caches.snapshots import Outdated, Unusable
 from tallyloop.store.engine import MEMORY
 from tallyloop.store.errors import reporting_damage
-from tallyloop.store.older_messages import OlderMessages
+from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.sessions import EntryRow
-from tallyloop.store.snapshots import Outdated, Unusable
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Store, engine_of, read_internal
 

@@ -6,9 +6,10 @@ from functools import partial
 
 from tallyloop.core.errors import StoreDamaged, StoreError
 from tallyloop.core.messages import Value
-from tallyloop.store import backfill, schema
-from tallyloop.store.backfill import Progress, Unindexed
+from tallyloop.store import schema
 from tallyloop.store.engine import Engine
+from tallyloop.store.maintenance import backfill
+from tallyloop.store.maintenance.backfill import Progress, Unindexed
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Location, Store, engine_of, open_store, read_internal
 

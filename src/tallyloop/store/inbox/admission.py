@@ -13,11 +13,14 @@ from tallyloop.core.messages import File, Message, PromptPrefix, ToolSpec, UserM
 from tallyloop.core.records import RECORD, InputAppended, PrefixChanged
 from tallyloop.core.text import require_name
 from tallyloop.loop.checks import checked_messages
-from tallyloop.store import blobs, file_codec, index, sessions, submissions
+from tallyloop.store import sessions
 from tallyloop.store.engine import Engine
-from tallyloop.store.filters import has_labels, shown
+from tallyloop.store.files import blobs, file_codec
+from tallyloop.store.inbox import submissions
+from tallyloop.store.inbox.submissions import IS_OPEN, Settings, StoredRow
+from tallyloop.store.indexing import index
+from tallyloop.store.indexing.filters import has_labels, shown
 from tallyloop.store.sql import Transaction
-from tallyloop.store.submissions import IS_OPEN, Settings, StoredRow
 
 IfBusy: TypeAlias = Literal["queue", "steer", "interrupt", "reject"]
 

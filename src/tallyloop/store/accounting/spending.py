@@ -22,7 +22,7 @@ from tallyloop.core import codec
 from tallyloop.core.spending import Allowance, Balance, Shortfall
 from tallyloop.core.usage import usd_text
 from tallyloop.loop.ids import now_ms
-from tallyloop.store import reserved_totals
+from tallyloop.store.accounting import reserved_totals
 from tallyloop.store.engine import Engine
 from tallyloop.store.sql import Database, Transaction
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tallyloop.core.errors import SessionBusy, StoreDamaged
-from tallyloop.store import index, sessions
+from tallyloop.store import sessions
 from tallyloop.store.engine import Engine
+from tallyloop.store.indexing import index
 from tallyloop.store.lease import lock_unheld
 from tallyloop.store.sql import Database, Transaction
 

@@ -10,10 +10,18 @@ from msgspec.structs import replace
 from tallyloop.core.errors import ConfigError, SessionBusy, StateError, StoreDamaged, UnknownSession
 from tallyloop.core.messages import Value
 from tallyloop.core.state import Phase
-from tallyloop.store import blobs, index, ledger, run_columns, sessions, spending
+from tallyloop.store import sessions
+from tallyloop.store.accounting import ledger, run_columns, spending
 from tallyloop.store.engine import Engine, Work
-from tallyloop.store.expiry import Expiry, candidate_roots, checked_expiry, due_in_family
+from tallyloop.store.files import blobs
+from tallyloop.store.indexing import index
 from tallyloop.store.lease import lock_unheld
+from tallyloop.store.maintenance.expiry import (
+    Expiry,
+    candidate_roots,
+    checked_expiry,
+    due_in_family,
+)
 from tallyloop.store.sql import Database, Transaction
 from tallyloop.store.store import (
     Location,

@@ -17,10 +17,13 @@ from typing import Any, NamedTuple
 from tallyloop.core.errors import ConfigError, StoreDamaged
 from tallyloop.core.state import AgentState, Phase
 from tallyloop.core.text import require_name
-from tallyloop.store import index, ledger, search, sessions, unstarted
+from tallyloop.store import sessions
+from tallyloop.store.accounting import ledger
 from tallyloop.store.endings import DECIDED_KINDS, STOPPED_KINDS, RunEnd, SessionEnding, ending_of
 from tallyloop.store.engine import Engine
-from tallyloop.store.filters import Clause, SessionFilter, has_labels, shown
+from tallyloop.store.inbox import unstarted
+from tallyloop.store.indexing import index, search
+from tallyloop.store.indexing.filters import Clause, SessionFilter, has_labels, shown
 from tallyloop.store.sessions import STATUSES, UNDER_WAY_STATUSES, SessionInfo
 from tallyloop.store.sql import Database, Transaction, select_in
 

@@ -6,10 +6,11 @@ is down, or cannot make its `Session`, would be listed as if nothing had been as
 
 from contextlib import suppress
 
-from tallyloop.store import index, sessions
+from tallyloop.store import sessions
 from tallyloop.store.endings import RunEnd, shortened
+from tallyloop.store.inbox.submissions import IS_OPEN, decode_ending
+from tallyloop.store.indexing import index
 from tallyloop.store.sql import Transaction
-from tallyloop.store.submissions import IS_OPEN, decode_ending
 
 # This is true of the row `m` of `submissions` if it failed before its input reached the journal.
 _FAILED_TO_START = "m.status = 'failed' AND m.message IS NOT NULL"

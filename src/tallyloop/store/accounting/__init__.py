@@ -1,0 +1,1 @@
+"""What model calls have cost: the ledger, and the spending caps that are checked against it."""

@@ -1,0 +1,1 @@
+"""`audit`, which is in `audit.py`, and the checks that it makes."""

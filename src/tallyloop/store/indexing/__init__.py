@@ -1,0 +1,1 @@
+"""The session index, which `index.py` writes and `listing.py` reads."""

@@ -1,0 +1,1 @@
+"""The operations on a whole store: `copy`, `forget` and `upgrade`."""
