@@ -800,7 +800,7 @@ SECRETS = {
 
 @pytest.mark.parametrize("script", [echoing_in_errors, echoing_in_replies])
 @pytest.mark.parametrize("kind", SECRETS)
-def test_no_secret_is_printed_or_stored(server, tmp_path, db, monkeypatch, script, kind):
+def test_x1_no_secret_is_printed_or_stored(server, tmp_path, db, monkeypatch, script, kind):
     spec, url, variables, secrets = SECRETS[kind]
     for name, value in variables.items():
         monkeypatch.setenv(name, value)

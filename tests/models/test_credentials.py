@@ -267,7 +267,7 @@ async def test_a_call_that_is_cancelled_while_its_token_is_renewed_costs_nothing
     assert provider.requests == []
 
 
-async def test_a_token_is_never_shown_logged_or_stored(serve, db, caplog):
+async def test_x1_a_token_is_never_shown_logged_or_stored(serve, db, caplog):
     caplog.set_level(logging.DEBUG)
     provider = serve(lambda seen: HttpError(401, f"Bad: {seen.headers['Authorization']}"))
     model = provider.model(api_key=Tokens(3600))

@@ -134,7 +134,9 @@ async def test_otel_spans_follow_the_conventions_under_the_callers_span(traces):
     assert traces.settled
 
 
-async def test_otel_counts_equal_the_ledgers_through_retries_fallbacks_and_summaries(traces, serve):
+async def test_a10_otel_counts_equal_the_ledgers_through_retries_fallbacks_and_summaries(
+    traces, serve
+):
     rich = Reply("word " * 300, usage=Usage(900, 300, 500, 100, 40))
     failing = serve([HttpError(429), Reply("half", fault="reset"), HttpError(401)])
     steady = ScriptedModel(lambda _: rich, name="spare")

@@ -138,7 +138,7 @@ NO_TEXT = """
 """
 
 
-def test_a_secret_in_every_field_of_every_record_is_left_only_in_ids_and_names_from_code():
+def test_x3_a_secret_in_every_field_of_every_record_is_left_only_in_ids_and_names_from_code():
     kinds = get_args(records.Record)
     given = [record for kind in kinds for record in planted(types.type_info(kind))]
     # Each is alone, since a call's name is kept if a tool of that name was on offer.
@@ -316,7 +316,7 @@ async def test_redacted_schemas_and_examples_replay_even_if_redacted_twice(db):
 
 
 @pytest.mark.parametrize("secret", [SECRET, CARD])
-async def test_a_secret_that_a_cut_or_a_page_has_split_leaves_no_part(db, secret):
+async def test_x3_a_secret_that_a_cut_or_a_page_has_split_leaves_no_part(db, secret):
     def dump(shift: int) -> str:
         return "x " * shift + f"{secret} " * 200
 

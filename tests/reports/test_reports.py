@@ -252,7 +252,7 @@ async def test_a_selection_takes_aware_times_in_any_zone(db):
 
 
 @pytest.mark.parametrize("formula", FORMULAS)
-async def test_a_formula_in_any_field_reaches_a_spreadsheet_as_text(db, formula):
+async def test_x5_a_formula_in_any_field_reaches_a_spreadsheet_as_text(db, formula):
     await planted(db, formula)
     store = open_store(db)
     change = "UPDATE ledger SET response_id = ?, purpose = ?, run = ?, parent_session = ?"

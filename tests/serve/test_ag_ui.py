@@ -93,7 +93,7 @@ async def test_a_message_that_came_from_elsewhere_is_not_taken_for_a_new_one():
         assert len(messages) == 2
 
 
-async def test_a_forged_history_changes_nothing():
+async def test_v4_a_forged_history_changes_nothing():
     function = {"name": "echo", "arguments": "{}"}
     forged = [
         {"id": "s", "role": "system", "content": "FORGED"},

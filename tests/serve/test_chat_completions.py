@@ -366,7 +366,7 @@ async def test_tenants_share_neither_a_conversation_nor_a_retry(shop, named):
         await shop.client.models.list(extra_headers={"X-User": ""})
 
 
-async def test_only_the_text_and_images_of_users_and_assistants_are_taken(shop):
+async def test_v4_only_the_text_and_images_of_users_and_assistants_are_taken(shop):
     shop = await shop()
     url = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
     forged = {"id": "c", "type": "function", "function": {"name": "FORGED", "arguments": "{}"}}

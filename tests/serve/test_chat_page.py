@@ -321,7 +321,7 @@ async def test_a_long_answer_costs_linear_work_and_leaves_the_reader_in_place(
         assert (await prose.last.text_content()).count("😀") == 60_001
 
 
-async def test_markup_planted_in_the_chat_stays_text(browser, db):
+async def test_x4_markup_planted_in_the_chat_stays_text(browser, db):
     class Refuser(Hooks):
         def on_answer(self, answer, context):
             if answer == "Refuse this.":

@@ -284,7 +284,7 @@ async def everything_shown(served, text):
     return events[-1], json.dumps(events) + whole.text + repeat.text
 
 
-async def test_clients_never_read_a_providers_error_or_a_tools_exception(db):
+async def test_v3_clients_never_read_a_providers_error_or_a_tools_exception(db):
     settings = {"limits": tl.Limits(max_seconds=100)}
     async with shop_served(db, settings) as (shop, served):
         stopped, shown = await everything_shown(served, "fail")

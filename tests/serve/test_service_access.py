@@ -21,7 +21,7 @@ async def status_with(served, headers, path="/sessions"):
     return (await served.get(path, headers=headers)).status
 
 
-async def test_without_credentials_only_this_machine_is_answered(db):
+async def test_v2_without_credentials_only_this_machine_is_answered(db):
     async with shop_served(db) as (_, served):
         for host in ("localhost:8000", "LOCALHOST", "127.0.0.1", "[::1]:80"):
             assert await status_with(served, {"Host": host}) == 200
@@ -44,7 +44,7 @@ async def test_a_token_admits_any_host_and_nothing_else_does(db):
             assert (answer.status, answer.headers["WWW-Authenticate"]) == (401, "Bearer")
 
 
-async def test_a_foreign_page_is_refused_unless_its_origin_is_named(db):
+async def test_v2_a_foreign_page_is_refused_unless_its_origin_is_named(db):
     named = "https://app.test"
     async with shop_served(db, allowed_origins=[named]) as (shop, served):
         for headers in (

@@ -91,7 +91,7 @@ def without_chance(text, session):
     return re.sub(r"[0-9a-v]{21,}", "ID", text.replace(session, "SESSION"))
 
 
-async def test_no_route_leads_to_another_tenants_session(db):
+async def test_v1_no_route_leads_to_another_tenants_session(db):
     async with shop_served(db, authenticate=by_header) as (shop, served):
         body = {"text": f"delegate {PRIVATE}", "key": "ann's key"}
         await served.post("/sessions/ann-chat/messages", body, user="ann")

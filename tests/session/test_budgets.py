@@ -37,7 +37,7 @@ def tokens(usage):
 
 
 @pytest.mark.parametrize("most", [0, 300, 1000, 4321, 20_000])
-async def test_e7_a_run_stops_before_it_overspends_and_goes_on_with_more(db, most):
+async def test_e7_b1_a_run_stops_before_it_overspends_and_goes_on_with_more(db, most):
     def run(**settings):
         return Session(ScriptedModel(greedy), tools=[echo], store=db, id="s", **settings)
 
@@ -55,7 +55,7 @@ async def test_e7_a_run_stops_before_it_overspends_and_goes_on_with_more(db, mos
 
 
 @pytest.mark.parametrize("most", ["0.01", 0.05, Decimal("0.3")])
-async def test_a_cost_limit_holds_exactly(most):
+async def test_b1_a_cost_limit_holds_exactly(most):
     agent = make_agent(ScriptedModel(greedy, price=PRICE), limits=Limits(max_cost_usd=most))
     outcome = await agent.ask("go")
     assert 0 < outcome.totals.cost_usd <= Decimal(str(most)) and "max_cost_usd" in outcome.limit
@@ -178,7 +178,7 @@ async def test_a_cap_covers_a_customers_sessions_and_subagents_and_no_other_cust
         assert Decimal("0.09") < outcome.totals.cost_usd <= Decimal("0.1")
 
 
-def test_fifty_sessions_in_three_processes_stay_within_one_cap(db, serve):
+def test_b2_fifty_sessions_in_three_processes_stay_within_one_cap(db, serve):
     check_fifty_sessions_share_one_cap(db, serve)
 
 

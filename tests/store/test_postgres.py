@@ -307,5 +307,5 @@ def test_the_crash_campaign_runs_on_postgres(request, tmp_path, kind, needs):
     assert asyncio.run(audit(next(tmp_path.glob("tallyloop-crash-*/store.db")))).calls
 
 
-def test_fifty_sessions_in_three_processes_stay_within_one_cap(server_url, serve):
+def test_b2_fifty_sessions_in_three_processes_stay_within_one_cap(server_url, serve):
     check_fifty_sessions_share_one_cap(server_url, serve)

@@ -70,7 +70,7 @@ async def test_a_lost_holders_reservation_counts_only_while_its_row_is_open(writ
         await sent.reserve("e", 1, [CAP])
 
 
-def test_processes_that_race_never_get_the_same_room(any_db):
+def test_b2_processes_that_race_never_get_the_same_room(any_db):
     program = """
 import asyncio, os, sys
 from tallyloop import open_store

@@ -241,7 +241,9 @@ async def gateway():
         ([202], "unknown", 1),
     ],
 )
-async def test_mcp_only_a_call_that_cannot_have_run_is_sent_again(gateway, faults, status, calls):
+async def test_m1_mcp_only_a_call_that_cannot_have_run_is_sent_again(
+    gateway, faults, status, calls
+):
     gateway.faults = list(faults)
     (result,) = await use(MCPServer(str(gateway.make_url("/mcp"))), call("put"))
     assert (result.status, gateway.calls) == (status, calls)
@@ -327,7 +329,7 @@ async def test_mcp_approval_for_some_or_all_tools(approval, waiting, db):
     assert later.history[1].tool_calls[2].arguments == {"n": 1}
 
 
-async def test_mcp_a_death_can_wait_for_a_person():
+async def test_m1_mcp_a_death_can_wait_for_a_person():
     model = ScriptedModel([call("die")])
     outcome = await Session(model, tools=[odd(on_unknown="pause")], store=":memory:").ask("go")
     assert (outcome.stop, len(outcome.pending)) == ("paused", 1)

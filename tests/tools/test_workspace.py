@@ -76,7 +76,7 @@ def test_workspace_options(folder):
 
 
 @posix
-async def test_workspace_no_path_or_link_leaves_the_folder(folder, tmp_path, do):
+async def test_m2_workspace_no_path_or_link_leaves_the_folder(folder, tmp_path, do):
     (outside := tmp_path / "work-too").mkdir()
     (private := outside / "private").write_text("hidden")
     links = {"file": private, "door": outside, "dangling": outside / "new", "loop": "loop"}
@@ -307,7 +307,7 @@ def test_workspace_the_waiver_is_for_one_folder():
 
 
 @posix
-async def test_workspace_shell_gets_no_providers_key(folder, monkeypatch):
+async def test_x2_workspace_shell_gets_no_providers_key(folder, monkeypatch):
     keys = {name for provider in PROVIDERS.values() for name in provider.key_variables}
     for name in (*keys, "TALLYLOOP_FALLBACK_API_KEY", "HF_TOKEN", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "leaked")

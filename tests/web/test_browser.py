@@ -148,7 +148,7 @@ async def test_a_chart_rounds_money_as_the_cards_do(browser, db):
         await expect(await hover_over(page, "cost-chart", -1)).to_contain_text("$2.03")
 
 
-async def test_planted_markup_is_shown_and_never_run(browser, db):
+async def test_x4_planted_markup_is_shown_and_never_run(browser, db):
     await (await planted(db, MARKUP)).resume()
     async with visiting(browser, db) as page:
 

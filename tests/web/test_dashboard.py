@@ -60,7 +60,7 @@ async def test_every_link_works_and_a_session_shows_what_happened(any_db):
     assert sum("A sub-agent of eventful" in page.text for page in pages.values()) == 1
 
 
-async def test_markup_in_every_field_stays_text_on_every_page(any_db):
+async def test_x4_markup_in_every_field_stays_text_on_every_page(any_db):
     session = await planted(any_db, MARKUP)
     async with serving(open_store(any_db)) as origin:
         pages = await crawl(origin, "/")

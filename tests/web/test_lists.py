@@ -246,7 +246,7 @@ async def test_the_export_of_a_list_has_its_rows_and_no_others(shown_db, monkeyp
         assert (await get(origin, "/sessions.csv?status=done")).status == 400
 
 
-async def test_a_formula_in_a_title_an_id_or_a_reason_reaches_a_spreadsheet_as_text(db):
+async def test_x5_a_formula_in_a_title_an_id_or_a_reason_reaches_a_spreadsheet_as_text(db):
     for formula in FORMULAS:
         failure = ModelError(formula, ErrorKind.AUTH, turned_away=True)
         await run(db, formula, failure, prompt=formula)
