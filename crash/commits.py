@@ -11,7 +11,7 @@ from crash.faults import AtCommit, FailWrite, Fault, Kill, Side
 from crash.witness import Witness
 from tallyloop import AgentState, Entry, Phase, Store
 from tallyloop.session import reopening
-from tallyloop.store import sessions
+from tallyloop.store import journal
 from tallyloop.store.caches import restoring, snapshots
 from tallyloop.store.store import Lease
 
@@ -69,7 +69,7 @@ def hook_commits(fault: Fault | None, log: Witness, on_commit: Callable[[], None
 
 def snapshot_often() -> None:
     """Have a short session be opened as one of thousands of turns would be."""
-    restoring.SNAPSHOT_EVERY = sessions.SHORT_READ_ENTRIES = 4
+    restoring.SNAPSHOT_EVERY = journal.SHORT_READ_ENTRIES = 4
     snapshots._PAGE_MESSAGES = 3
 
 

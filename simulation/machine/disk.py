@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tallyloop import Entry
-from tallyloop.store import sessions
+from tallyloop.store import journal
 from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.sql import JournalRow
 from tallyloop.store.sqlite.connection import Connection, connect
@@ -99,7 +99,7 @@ class Disk:
         [(session, root, holder)] = self.rows(
             "SELECT id, root, holder FROM sessions WHERE key = ?", key
         )
-        return Written(session, root, holder, sessions.entry_of(columns, LoadedBlobs(), self.db))
+        return Written(session, root, holder, journal.entry_of(columns, LoadedBlobs(), self.db))
 
 
 @cache

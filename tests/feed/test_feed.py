@@ -40,7 +40,7 @@ from tallyloop import (
 )
 from tallyloop.feed import hub, reading, waiters
 from tallyloop.runner import UnknownSubmission, following
-from tallyloop.store import sessions
+from tallyloop.store import journal
 from tallyloop.testing import Reply, ScriptedModel
 
 inner = subagent(name="inner", description="Helps.", tools=[look, pay])
@@ -129,7 +129,7 @@ async def test_s3_reading_on_from_any_event_has_no_gap_and_no_repeat(db, seed, m
         whole = await saved_events(runner)
         assert len({event.id for event in whole}) == len(whole) > 100
         assert len({event.subagent for event in whole}) >= 6
-        monkeypatch.setattr(sessions, "SHORT_READ_ENTRIES", [128, 7][seed])
+        monkeypatch.setattr(journal, "SHORT_READ_ENTRIES", [128, 7][seed])
         for number, event in enumerate(whole[:-1], 1):
             async with aclosing(runner.events("s", after=event.id)) as rest:
                 for expected in whole[number : number + 25]:

@@ -30,7 +30,7 @@ from tallyloop import (
     forget,
     open_store,
 )
-from tallyloop.store import sessions
+from tallyloop.store import journal, sessions
 from tallyloop.testing import call
 
 REFUSAL = ModelError("no", retryable=False)
@@ -219,7 +219,7 @@ async def test_a_damaged_journal_does_not_hide_the_other_sessions(any_db):
 
 async def test_listing_and_pending_read_no_journal(mixed, any_db, monkeypatch):
     before = await answers(mixed)
-    monkeypatch.setattr(sessions, "decode", lambda record: pytest.fail("a record was read"))
+    monkeypatch.setattr(journal, "decode", lambda record: pytest.fail("a record was read"))
     assert await answers(mixed) == before
     assert [each.call.name for each in await session_of(any_db, "paused").pending()] == ["pay"]
 

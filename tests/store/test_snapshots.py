@@ -28,7 +28,7 @@ from tallyloop import (
     open_store,
     tool,
 )
-from tallyloop.store import StoreDamaged, sessions
+from tallyloop.store import StoreDamaged, journal, sessions
 from tallyloop.store.caches import older_messages, recent, restoring, snapshots
 from tallyloop.store.caches.older_messages import OlderMessages
 from tallyloop.store.maintenance import forgetting
@@ -42,7 +42,7 @@ TURNS = 30
 def small(monkeypatch):
     """With these sizes, a few dozen turns do all that thousands would."""
     monkeypatch.setattr(restoring, "SNAPSHOT_EVERY", 12)
-    monkeypatch.setattr(sessions, "SHORT_READ_ENTRIES", 12)
+    monkeypatch.setattr(journal, "SHORT_READ_ENTRIES", 12)
     monkeypatch.setattr(snapshots, "_PAGE_MESSAGES", 4)
 
 
@@ -50,7 +50,7 @@ def small(monkeypatch):
 def reads(monkeypatch):
     """Counts the journal records and the messages of snapshots that are decoded."""
     counts = {"records": 0, "messages": 0}
-    decode, read_pages = sessions.decode, snapshots.read_pages
+    decode, read_pages = journal.decode, snapshots.read_pages
 
     def counted_decode(record):
         counts["records"] += 1
@@ -61,7 +61,7 @@ def reads(monkeypatch):
         counts["messages"] += sum(len(page.messages) for page in pages)
         return pages
 
-    monkeypatch.setattr(sessions, "decode", counted_decode)
+    monkeypatch.setattr(journal, "decode", counted_decode)
     monkeypatch.setattr(snapshots, "read_pages", counted_pages)
     return counts
 
@@ -136,7 +136,7 @@ async def test_a_young_fork_of_a_long_session_opens_from_its_snapshot(any_db, re
     await session(any_db).fork("fork")
     await session(any_db, "fork").ask("question")
     whole = await open_store(any_db).state("fork")
-    assert whole.seq < sessions.SHORT_READ_ENTRIES
+    assert whole.seq < journal.SHORT_READ_ENTRIES
     writes = []
     monkeypatch.setattr(snapshots, "write", lambda *arguments: writes.append(arguments))
     reads.update(records=0, messages=0)
@@ -414,13 +414,13 @@ async def test_deciding_and_rewinding_leave_the_older_messages_unread(db, monkey
 async def test_a_long_journal_is_never_folded_on_the_thread_that_writes(any_db, monkeypatch):
     await talk(any_db)
     execute(any_db, "DELETE FROM snapshots")
-    threads, decode = set(), sessions.decode
+    threads, decode = set(), journal.decode
 
     def noted(record):
         threads.add(threading.current_thread().name)
         return decode(record)
 
-    monkeypatch.setattr(sessions, "decode", noted)
+    monkeypatch.setattr(journal, "decode", noted)
     store = open_store(any_db)
     await opened_anew(any_db)
     await asyncio.gather(store.state("s"), store.entries("s"), store.messages("s"))

@@ -31,7 +31,7 @@ from tallyloop import (
 )
 from tallyloop.cli.main import cli
 from tallyloop.runner import Inbox
-from tallyloop.store import sessions
+from tallyloop.store import journal
 from tallyloop.store.maintenance import backfill, upgrading
 from tallyloop.testing import ScriptedModel
 from tallyloop.web import serving
@@ -327,16 +327,16 @@ async def test_upgrade_commits_in_bounded_steps_and_keeps_them_if_stopped(
 
 
 async def test_upgrade_indexes_a_journal_whose_fold_outlasts_the_lease(old_url, monkeypatch):
-    decode = sessions.decode
+    decode = journal.decode
 
     def slowly(record):
         time.sleep(0.02)  # The longest journal has 42 entries.
         return decode(record)
 
     monkeypatch.setattr(backfill, "SMALL_STORE_ENTRIES", 0)
-    monkeypatch.setattr(sessions, "PAGE_ENTRIES", 1)
+    monkeypatch.setattr(journal, "PAGE_ENTRIES", 1)
     await (await open_store(old_url).acquire("new")).release()
-    monkeypatch.setattr(sessions, "decode", slowly)
+    monkeypatch.setattr(journal, "decode", slowly)
     report = await upgrade(f"{old_url}&lease_seconds=0.5")
     assert report.ok and report.indexed == SESSIONS
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tallyloop.core.records import Entry, RunStarted, ToolDispatched
 from tallyloop.feed import events as e
-from tallyloop.store import sessions
+from tallyloop.store import journal, sessions
 from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.inbox import submissions
 from tallyloop.store.indexing import index
@@ -73,16 +73,16 @@ def page(
     head = db.execute(query, (key, after)).fetchone() if after else None
     entries = []
     if tip.seq > after:
-        query = f"{_ENTRIES} AND seq > ? ORDER BY seq LIMIT {sessions.SHORT_READ_ENTRIES}"
+        query = f"{_ENTRIES} AND seq > ? ORDER BY seq LIMIT {journal.SHORT_READ_ENTRIES}"
         rows, loaded = db.execute(query, (key, after)).fetchall(), LoadedBlobs()
-        entries = [sessions.entry_of(each, loaded, db) for each in rows]
+        entries = [journal.entry_of(each, loaded, db) for each in rows]
     calls = [each.record.call for each in entries if type(each.record) is ToolDispatched]
     query = "SELECT id, parent FROM sessions WHERE id IN ({})"
     found = select_in(db, query, [*open_calls, *calls])
     subagents = {id for id, parent in found if parent == session}
     ended = []
     if tip.endings > after_endings:
-        ended = endings(db, key, after_endings, sessions.SHORT_READ_ENTRIES)
+        ended = endings(db, key, after_endings, journal.SHORT_READ_ENTRIES)
     return Page(tip, head[0] if head else "", entries, subagents, ended)
 
 
@@ -114,12 +114,12 @@ def endings(db: Database, key: int, after: int, limit: int) -> list[EndedSubmiss
 def latest_run(store_name: str, session: str, last: int, db: Database) -> list[Entry]:
     """Return the entries up to number `last`, from the start of the run that it belongs to."""
     key = sessions.key_of(db, store_name, session)
-    query = f"{_ENTRIES} AND seq <= ? ORDER BY seq DESC LIMIT {sessions.SHORT_READ_ENTRIES}"
+    query = f"{_ENTRIES} AND seq <= ? ORDER BY seq DESC LIMIT {journal.SHORT_READ_ENTRIES}"
     newest_first: list[Entry] = []
     loaded = LoadedBlobs()
     while rows := db.execute(query, (key, last - len(newest_first))).fetchall():
         for row in rows:
-            newest_first.append(sessions.entry_of(row, loaded, db))
+            newest_first.append(journal.entry_of(row, loaded, db))
             if type(newest_first[-1].record) is RunStarted:
                 return newest_first[::-1]
     return newest_first[::-1]

@@ -17,7 +17,7 @@ from tallyloop.feed import events as e
 from tallyloop.feed.cursor import Place
 from tallyloop.feed.narrator import Narrator, input_event, reply_event, result_event
 from tallyloop.feed.queries import EndedSubmission
-from tallyloop.store import sessions
+from tallyloop.store import journal, sessions
 from tallyloop.store.inbox import submissions
 from tallyloop.store.messages import message_id
 from tallyloop.store.sql import Transaction
@@ -34,7 +34,7 @@ def _read(store_name: str, session: str, db: Transaction) -> e.Transcript:
     count = submissions.count_endings(db, key)
     endings = queries.endings(db, key, 0, count) if count else []
     builder = _TranscriptBuilder(endings)
-    for entry in sessions.entries(db, store_name, session):
+    for entry in journal.entries(db, store_name, session):
         builder.add(entry)
     return builder.finish()
 

@@ -7,7 +7,7 @@ from tallyloop.core import records as r
 from tallyloop.core.messages import File
 from tallyloop.core.usage import CallRow, Totals
 from tallyloop.replay.gaps import Gaps
-from tallyloop.store import sessions
+from tallyloop.store import journal, sessions
 from tallyloop.store.files.file_codec import files_in
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Location, open_store, read_internal
@@ -39,13 +39,13 @@ class Recording:
     @property
     def files(self) -> list[File]:
         """The images and documents in all the journals, each of them once."""
-        records = (entry.record for journal in self.journals.values() for entry in journal)
+        records = (entry.record for entries in self.journals.values() for entry in entries)
         return list(dict.fromkeys(file for record in records for file in files_in(record)))
 
     @property
     def format(self) -> int:
         """The oldest stored format that wrote any of its runs, even if the store is newer now."""
-        records = (entry.record for journal in self.journals.values() for entry in journal)
+        records = (entry.record for entries in self.journals.values() for entry in entries)
         formats = (record.format for record in records if type(record) is r.RunStarted)
         return min(formats, default=r.FORMAT)
 
@@ -53,8 +53,8 @@ class Recording:
     def totals(self) -> Totals:
         """The sum of the model calls in all the journals."""
         rows: dict[str, CallRow] = {}
-        for journal in self.journals.values():
-            for entry in journal:
+        for entries in self.journals.values():
+            for entry in entries:
                 record = entry.record
                 if type(record) is r.CallOpened:
                     rows[record.row.id] = record.row
@@ -78,7 +78,7 @@ async def read_recording(store: Location, session: str) -> Recording:
     def query(db: Transaction) -> Recording:
         sessions.key_of(db, opened.name, session)
         family = [member for (member,) in db.execute(_FAMILY, (session,)).fetchall()]
-        journals = {each: tuple(sessions.entries(db, opened.name, each)) for each in family}
+        journals = {each: tuple(journal.entries(db, opened.name, each)) for each in family}
         return Recording(session, journals)
 
     async with opened:

@@ -17,7 +17,7 @@ from tallyloop.reports.sessions import ranked_sessions
 from tallyloop.reports.shares import Cause, Share
 from tallyloop.reports.sql import checked_selection, where
 from tallyloop.reports.tally import Tally, add_known
-from tallyloop.store import Store, sessions
+from tallyloop.store import Store, journal
 from tallyloop.store.accounting import ledger
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import read_internal
@@ -281,4 +281,4 @@ def _own_calls(selection: Selection, session: str, db: Transaction) -> list[Call
 
 
 def _shares_of(db: Transaction, store_name: str, session: str, rows: list[CallRow]) -> list[Share]:
-    return SessionAnalysis(session, list(sessions.entries(db, store_name, session)), rows).shares
+    return SessionAnalysis(session, list(journal.entries(db, store_name, session)), rows).shares

@@ -34,15 +34,15 @@ from tallyloop.runner.inbox import Inbox
 from tallyloop.runner.queries import InboxQueries, NextWork
 from tallyloop.session import Session
 from tallyloop.store import Lease, QueryError, Store
-from tallyloop.store.inbox import submissions
-from tallyloop.store.inbox.submissions import Claim, Ending, Setup, SubmissionStatus
+from tallyloop.store.inbox import lifecycle, submissions
+from tallyloop.store.inbox.lifecycle import Claim
+from tallyloop.store.inbox.submissions import Ending, Setup, SubmissionStatus
 from tallyloop.store.store import engine_of, read_internal
 
 LOG = logging.getLogger("tallyloop.worker")
 
 _CANCEL_POLL_SECONDS = 0.5
 _REPLACED = Ending(error="Its run was replaced, by a rewind or by input that was not submitted.")
-_CANCELLED_WHILE_QUEUED = Ending(error=submissions.CANCELLED_WHILE_QUEUED)
 
 
 def is_transient(error: BaseException) -> bool:
@@ -151,7 +151,7 @@ class Driver:
                     if self.suspension.cancelled:
                         raise Suspended("The worker let go between two inputs.")
                     paused = agent.state.phase is Phase.PAUSED
-                    claim = await session.lease.transact(partial(submissions.claim, paused=paused))
+                    claim = await session.lease.transact(partial(lifecycle.claim, paused=paused))
                     if claim is None or (paused and not claim.cancel):
                         return True
                     if claim.setup != setup:
@@ -169,7 +169,7 @@ class Driver:
             await end(SubmissionStatus.CANCELLED, _REPLACED)
             return
         if not is_current_run and claim.cancel:
-            await end(SubmissionStatus.CANCELLED, _CANCELLED_WHILE_QUEUED)
+            await end(SubmissionStatus.CANCELLED, lifecycle.CANCELLED_WHILE_QUEUED)
             return
 
         if claim.cancel:
@@ -184,11 +184,11 @@ class Driver:
                 await end(SubmissionStatus.FAILED, Ending(error=error.tagged))
                 return
             except Cancelled:  # It was cancelled while a hook was checking its input.
-                await end(SubmissionStatus.CANCELLED, _CANCELLED_WHILE_QUEUED)
+                await end(SubmissionStatus.CANCELLED, lifecycle.CANCELLED_WHILE_QUEUED)
                 return
         if session.agent.state.seq == before.seq:
             # The run had nothing left to do, so no save has updated its submission.
-            await session.lease.transact(lambda db, _: submissions.follow_run(db, before))
+            await session.lease.transact(lambda db, _: lifecycle.follow_run(db, before))
 
     async def _run(self, session: Session, claim: Claim) -> None:
         """Run or resume a submission. Only an error that its run has not recorded is raised."""
@@ -258,7 +258,7 @@ class Driver:
         self, lease: Lease, id: str, status: SubmissionStatus, ending: Ending
     ) -> None:
         """End a submission that no save of a run will end, and tell those who wait for it."""
-        await lease.transact(lambda db, _: submissions.end(db, id, status, ending))
+        await lease.transact(lambda db, _: lifecycle.end(db, id, status, ending))
         engine_of(self._store).observers.tell_inbox_changed(self._session_id)
 
 

@@ -16,7 +16,7 @@ from tallyloop.frontend import checked_input, new_id, read_documents
 from tallyloop.runner.queries import InboxQueries, encode_route
 from tallyloop.runner.submission import Route, Submission
 from tallyloop.store import sessions
-from tallyloop.store.inbox import admission, submissions
+from tallyloop.store.inbox import admission, lifecycle, tenants
 from tallyloop.store.inbox.admission import Guard, IfBusy, NewInput
 from tallyloop.store.indexing.filters import checked_labels
 from tallyloop.store.sql import Transaction
@@ -161,7 +161,7 @@ class Inbox:
 
         def query(db: Transaction) -> dict[str, str]:
             key = self._queries.session_key(db)
-            return submissions.session_labels(db, self._store.name, self._session, key)
+            return tenants.session_labels(db, self._store.name, self._session, key)
 
         return await self._read(query)
 
@@ -202,7 +202,7 @@ class Inbox:
             await self._require_key(key)
 
         def write(db: Transaction, session_key: int) -> list[Submission]:
-            return [self._queries.get(db, id) for id in submissions.cancel(db, session_key, key)]
+            return [self._queries.get(db, id) for id in lifecycle.cancel(db, session_key, key)]
 
         cancelled = await self._write(write)
         self._engine.observers.tell_inbox_changed(self._session)
@@ -229,7 +229,7 @@ class Inbox:
             await self._require_key(key)
 
         def write(db: Transaction, session_key: int) -> Submission:
-            id = submissions.requeue(db, session_key, key)
+            id = lifecycle.requeue(db, session_key, key)
             if id is None:
                 raise StateError(f"Nothing was submitted to session {self._session}.")
             return self._queries.get(db, id)

@@ -45,7 +45,7 @@ from tallyloop.session.reopening import Reopening, stored_state
 from tallyloop.store.blocking import wait_for
 from tallyloop.store.busy import retry_while_busy
 from tallyloop.store.engine import T
-from tallyloop.store.inbox import submissions
+from tallyloop.store.inbox import lifecycle
 from tallyloop.store.inbox.submissions import Ending, SubmissionStatus
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Lease, Store, engine_of
@@ -137,12 +137,12 @@ class SessionWriter(Host):
             return ()
         if not self._is_all_saved():
             await self.agent.checkpoint()  # An input that was taken must not be given again.
-        return await self._change_submissions(submissions.claim_steering)
+        return await self._change_submissions(lifecycle.claim_steering)
 
     async def refuse_steering(self, submission: str, error: AgentInteractionError) -> None:
         ending = Ending(error=str(error), blocked=isinstance(error, Blocked))
         await self._change_submissions(
-            lambda db, _: submissions.end(db, submission, SubmissionStatus.FAILED, ending)
+            lambda db, _: lifecycle.end(db, submission, SubmissionStatus.FAILED, ending)
         )
         engine_of(self.store).observers.tell_inbox_changed(self.id)
 

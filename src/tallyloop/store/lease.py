@@ -23,7 +23,7 @@ from tallyloop.store.accounting.run_columns import Commit
 from tallyloop.store.engine import Engine, T, Work
 from tallyloop.store.errors import MissingBlob, lost_file, unknown_session
 from tallyloop.store.files import blobs, file_codec
-from tallyloop.store.inbox import submissions
+from tallyloop.store.inbox import lifecycle, tenants
 from tallyloop.store.indexing import index
 from tallyloop.store.schema import LEASE_PREFIX
 from tallyloop.store.sql import Transaction
@@ -311,10 +311,10 @@ class Lease:
         if not entries:
             return None  # This may be a second run, after a commit that went unacknowledged.
         if state.run.submitted:
-            submissions.follow_run(db, state, entries)
+            lifecycle.follow_run(db, state, entries)
             if state.phase is Phase.GENERATING and not state.in_flight:
                 # Looking here spares each round a transaction of its own.
-                self.may_be_steered = submissions.has_steering(db, self._session_key)
+                self.may_be_steered = lifecycle.has_steering(db, self._session_key)
         key = self._session_key
         return index.follow(db, self._engine, self._session, key, state, entries, indexed)
 
@@ -322,7 +322,7 @@ class Lease:
         by_digest = blobs.by_digest(files)
         if state.run.submitted:
             # A client can also send a file as the result of a tool.
-            submissions.hide_sharing(db, self._session_key, by_digest)
+            tenants.hide_sharing(db, self._session_key, by_digest)
         blobs.refer(db, self._session_key, blobs.JOURNAL, by_digest)
         for file in files:
             # The size stands for memory, where equal files share their bytes only sometimes.

@@ -1,36 +1,21 @@
-"""The `sessions` table, and reading each session's rows of the `journal` table.
+"""The `sessions` table, which has one row for each session.
 
 A session has an id, which its user chose, and a key, which is the integer that the `journal`,
 `submissions` and `reservations` tables refer to it by.
 """
 
-from collections.abc import Iterator
 from datetime import datetime
-from typing import Any, TypeAlias
+from typing import Any
 
-from tallyloop.core import codec
-from tallyloop.core.errors import StateError
 from tallyloop.core.messages import Value
-from tallyloop.core.records import RECORD, Entry, Record
 from tallyloop.core.state import Phase
 from tallyloop.core.text import require_name
 from tallyloop.core.usage import Totals
 from tallyloop.loop.ids import now_ms
 from tallyloop.store.endings import SessionEnding
 from tallyloop.store.errors import unknown_session
-from tallyloop.store.files import file_codec
-from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.indexing.search import searchable
 from tallyloop.store.sql import Database, Transaction
-
-# A row of `journal` as it is read: the entry's number, id, time and encoded record.
-EntryRow: TypeAlias = tuple[int, str, int, bytes]
-
-# Fewer entries than this are read on the thread that writes, and more on a connection of their own.
-SHORT_READ_ENTRIES = 128
-# A whole journal is read in pages of this size. PostgreSQL ends a write transaction that sends it
-# nothing for `lease_seconds`, and folding a long journal in one go can take longer than that.
-PAGE_ENTRIES = 1000
 
 WORKING_PHASES = (Phase.GENERATING, Phase.TOOLS)
 UNDER_WAY_STATUSES = ("running", "interrupted")
@@ -138,37 +123,6 @@ def lock_or_create(db: Transaction, session: str, parent: str | None, root: str)
     return False
 
 
-def record_bytes(record: bytes | str) -> bytes:
-    """Return a stored record as bytes. Editing a SQLite store by hand easily makes it text."""
-    if isinstance(record, bytes):
-        return record
-    return str(record).encode()
-
-
-def decode(record: bytes | str) -> Record:
-    """Decode a record that refers to no blob."""
-    return codec.loads(record_bytes(record), RECORD)
-
-
-def entries(db: Database, store_name: str, session: str) -> Iterator[Entry]:
-    """Yield a session's journal in order, then raise `StateError` if its end is missing."""
-    key = key_of(db, store_name, session)
-    query = (
-        "SELECT seq, id, at, record FROM journal WHERE session = ? AND seq > ? ORDER BY seq LIMIT ?"
-    )
-    seq = 0
-    loaded = LoadedBlobs()
-    while True:
-        page = db.execute(query, (key, seq, PAGE_ENTRIES)).fetchall()
-        for row in page:
-            seq = row[0]
-            yield entry_of(row, loaded, db)
-        if len(page) < PAGE_ENTRIES:
-            break
-    if seq != column(db, store_name, session, "seq"):
-        raise StateError(f"the journal of session {session} ends early")
-
-
 def key_and_last_entry(db: Database, store_name: str, session: str) -> tuple[int, int]:
     """Return a session's key and the number of its last entry, or raise `UnknownSession`."""
     require_name("A session id", session)
@@ -176,35 +130,3 @@ def key_and_last_entry(db: Database, store_name: str, session: str) -> tuple[int
     if row is None:
         raise unknown_session(store_name, session)
     return row[0], row[1]
-
-
-def has_entry(db: Database, key: int, seq: int, entry_id: str) -> bool:
-    """Say whether the journal has this entry. It then has all that came before it, too."""
-    query = "SELECT 1 FROM journal WHERE session = ? AND seq = ? AND id = ?"
-    return db.execute(query, (key, seq, entry_id)).fetchone() is not None
-
-
-def entry_rows(
-    db: Database, session: str, key: int, after: int, last: int, loaded: LoadedBlobs
-) -> list[EntryRow]:
-    """Return the entries after number `after`, or raise `StateError` unless they end at `last`.
-
-    Their blobs are put in `loaded`, so that they can be decoded once the transaction has ended.
-    """
-    query = "SELECT seq, id, at, record FROM journal WHERE session = ? AND seq > ? ORDER BY seq"
-    rows = db.execute(query, (key, after)).fetchall()
-    if last != (rows[-1][0] if rows else after):
-        raise StateError(f"the journal of session {session} ends early")
-    for row in rows:
-        for digest in file_codec.digests_in(record_bytes(row[-1])):
-            loaded.load(db, digest)
-    return rows
-
-
-def entry_of(row: EntryRow, loaded: LoadedBlobs, db: Database | None = None) -> Entry:
-    """Decode a row. Its files come from `loaded`, which reads those that it lacks from `db`."""
-    seq, entry_id, at, record = row
-    record = record_bytes(record)
-    if file_codec.has_references(record):
-        return Entry(seq, entry_id, at, loaded.decode(db, record, RECORD))
-    return Entry(seq, entry_id, at, decode(record))

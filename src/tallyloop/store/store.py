@@ -24,7 +24,7 @@ from tallyloop.core.usage import CallRow, Totals
 from tallyloop.core.waiting import Pending
 from tallyloop.loop.cleanup import unless_slow_to_cancel
 from tallyloop.loop.ids import now_ms
-from tallyloop.store import sessions
+from tallyloop.store import journal, sessions
 from tallyloop.store.accounting import ledger, spending
 from tallyloop.store.caches import recent
 from tallyloop.store.caches.recent import RecentSessions
@@ -329,11 +329,11 @@ class Store:
         """Pass a whole journal to `consume`. If it is long, no other session's write waits."""
 
         def query(db: Database) -> T:
-            return consume(sessions.entries(db, self.name, session))
+            return consume(journal.entries(db, self.name, session))
 
         def query_if_short(db: Database) -> T | None:
             _, last = sessions.key_and_last_entry(db, self.name, session)
-            return query(db) if last < sessions.SHORT_READ_ENTRIES else None
+            return query(db) if last < journal.SHORT_READ_ENTRIES else None
 
         # The first read also waits for the writes that were already asked for on the session.
         result = await read_internal(self, query_if_short, session)

@@ -17,7 +17,7 @@ from tallyloop.core.messages import Value
 from tallyloop.core.records import CallOpened, Entry
 from tallyloop.core.state import AgentState
 from tallyloop.core.text import excerpt, require_name
-from tallyloop.store import sessions
+from tallyloop.store import journal
 from tallyloop.store.accounting import ledger
 from tallyloop.store.auditing.blob_checks import SessionBlobs, orphaned_blobs
 from tallyloop.store.auditing.checks import Damage, Finding, StoredSession, check
@@ -208,8 +208,8 @@ def _read_journal(
         try:
             if type(seq) is not int or type(at) is not int:
                 raise TypeError("its number or time is no integer")
-            files.note(blobs.JOURNAL, sessions.record_bytes(record))
-            entries.append(sessions.entry_of((seq, entry_id, at, record), files.loaded, db))
+            files.note(blobs.JOURNAL, journal.record_bytes(record))
+            entries.append(journal.entry_of((seq, entry_id, at, record), files.loaded, db))
         except _DECODING_ERRORS as error:
             problem = f"The record cannot be decoded: {excerpt(str(error), 200)}."
             number = seq if type(seq) is int else None

@@ -5,7 +5,7 @@ from contextlib import suppress
 from hashlib import sha256
 
 from tallyloop.core.records import Entry
-from tallyloop.store import sessions
+from tallyloop.store import journal
 from tallyloop.store.auditing.checks import Damage, Finding
 from tallyloop.store.errors import MissingBlob
 from tallyloop.store.files import blobs, file_codec
@@ -44,7 +44,7 @@ class SessionBlobs:
             for stored in filter(None, inputs):
                 # An input that cannot be read is then reported by its needless references.
                 with suppress(ValueError, AttributeError):
-                    self.note(id, sessions.record_bytes(stored))
+                    self.note(id, journal.record_bytes(stored))
         query = "SELECT submission, digest FROM blob_references WHERE session = ?"
         references = set(db.execute(query, (key,)).fetchall())
 

@@ -7,7 +7,7 @@ from typing import overload
 from tallyloop.core.errors import StateError, UnknownSession
 from tallyloop.core.fold import fold
 from tallyloop.core.messages import Message
-from tallyloop.store import sessions
+from tallyloop.store import journal, sessions
 from tallyloop.store.blocking import wait_for
 from tallyloop.store.caches import snapshots
 from tallyloop.store.caches.snapshots import Head, Outdated, Page, Unusable
@@ -86,7 +86,7 @@ class OlderMessages(Sequence[Message]):
             key = sessions.key_of(db, name, session)
         except UnknownSession:  # The store has been deleted or replaced.
             return None
-        if not sessions.has_entry(db, key, state.seq, state.head):
+        if not journal.has_entry(db, key, state.seq, state.head):
             return None
         try:
             return snapshots.read_pages(db, session, key, self._head, start, stop, self._loaded)
@@ -95,7 +95,7 @@ class OlderMessages(Sequence[Message]):
         except Outdated:
             pass
         _, last = sessions.key_and_last_entry(db, name, session)
-        rows = sessions.entry_rows(db, session, key, 0, last, self._loaded)[: state.seq]
-        messages = tuple(fold(sessions.entry_of(row, self._loaded) for row in rows).history)
+        rows = journal.entry_rows(db, session, key, 0, last, self._loaded)[: state.seq]
+        messages = tuple(fold(journal.entry_of(row, self._loaded) for row in rows).history)
         stored, _ = file_codec.encode(messages)
         return [Page(0, messages, len(stored))]

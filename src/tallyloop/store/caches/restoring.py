@@ -15,14 +15,14 @@ from tallyloop.core.fold import fold
 from tallyloop.core.history import common_length, copy_of, with_older
 from tallyloop.core.messages import Value
 from tallyloop.core.state import AgentState
-from tallyloop.store import sessions
+from tallyloop.store import journal, sessions
 from tallyloop.store.caches import snapshots
 from tallyloop.store.caches.older_messages import OlderMessages
 from tallyloop.store.caches.snapshots import Outdated, Unusable
 from tallyloop.store.engine import MEMORY
 from tallyloop.store.errors import reporting_damage
 from tallyloop.store.files.blobs import LoadedBlobs
-from tallyloop.store.sessions import EntryRow
+from tallyloop.store.journal import EntryRow
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Store, engine_of, read_internal
 
@@ -138,15 +138,15 @@ def _quick_start(
     """
     key, last = sessions.key_and_last_entry(db, store.name, session)
     start = Restored()
-    if remembered and sessions.has_entry(db, key, remembered.state.seq, remembered.state.head):
+    if remembered and journal.has_entry(db, key, remembered.state.seq, remembered.state.head):
         # A history grows in storage that it shares, so each holder needs one of its own.
         state = replace(remembered.state, history=copy_of(remembered.state.history))
         start = replace(remembered, state=state, is_from_memory=True)
     elif last > 0 and snapshots.exists(db, key):
         return None  # Even a short journal may be large: a fork's first entry has a whole history.
-    if last - start.state.seq >= sessions.SHORT_READ_ENTRIES:
+    if last - start.state.seq >= journal.SHORT_READ_ENTRIES:
         return None
-    return start, sessions.entry_rows(db, session, key, start.state.seq, last, start.loaded)
+    return start, journal.entry_rows(db, session, key, start.state.seq, last, start.loaded)
 
 
 async def _from_snapshot(
@@ -160,7 +160,7 @@ async def _from_snapshot(
             start = _read_snapshot(db, store, session, key, loaded, with_window=with_window)
         except (Unusable, Outdated):
             start = Restored(snapshot_is_damaged=True, loaded=loaded)
-        return start, sessions.entry_rows(db, session, key, start.state.seq, last, loaded)
+        return start, journal.entry_rows(db, session, key, start.state.seq, last, loaded)
 
     start, rows = await read_internal(store, query)
     try:
@@ -180,7 +180,7 @@ async def _from_journal(
 
     def query(db: Transaction) -> list[EntryRow]:
         key, last = sessions.key_and_last_entry(db, store.name, session)
-        return sessions.entry_rows(db, session, key, 0, last, loaded)
+        return journal.entry_rows(db, session, key, 0, last, loaded)
 
     rows = await read_internal(store, query)
     return start, await asyncio.to_thread(_caught_up, store, start, rows)
@@ -212,7 +212,7 @@ def _read_snapshot(
 
 def _caught_up(store: Store, start: Restored, rows: list[EntryRow]) -> Restored:
     with reporting_damage(store.name):
-        state = fold((sessions.entry_of(row, start.loaded) for row in rows), start.state)
+        state = fold((journal.entry_of(row, start.loaded) for row in rows), start.state)
     return replace(start, state=state, size=start.size + sum(len(row[-1]) for row in rows))
 
 

@@ -19,7 +19,7 @@ from tallyloop.core import codec
 from tallyloop.core.history import History
 from tallyloop.core.messages import File, Message, Value
 from tallyloop.core.state import AgentState
-from tallyloop.store import sessions
+from tallyloop.store import journal
 from tallyloop.store.files import blobs, file_codec
 from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.sql import Database, Transaction
@@ -137,7 +137,7 @@ def read_head(db: Transaction, key: int, loaded: LoadedBlobs) -> Head | None:
         state = loaded.decode(db, stored.state.encode(), _STATE_WITHOUT_HISTORY)
     except (ValueError, RecursionError):
         raise Unusable("its state cannot be decoded") from None
-    if not sessions.has_entry(db, key, state.seq, state.head):
+    if not journal.has_entry(db, key, state.seq, state.head):
         raise Unusable(f"the journal lacks its last entry, number {state.seq}")
     return Head(state, stored.length, size)
 

@@ -16,7 +16,8 @@ from tallyloop.loop.checks import checked_messages
 from tallyloop.store import sessions
 from tallyloop.store.engine import Engine
 from tallyloop.store.files import blobs, file_codec
-from tallyloop.store.inbox import submissions
+from tallyloop.store.inbox import lifecycle, submissions, tenants
+from tallyloop.store.inbox.input_digests import digest_of_input, is_digest_of
 from tallyloop.store.inbox.submissions import IS_OPEN, Settings, StoredRow
 from tallyloop.store.indexing import index
 from tallyloop.store.indexing.filters import has_labels, shown
@@ -138,11 +139,11 @@ def add(db: Transaction, engine: Engine, session: str, new: NewInput) -> str:
     _refuse_subagent(session, parent)
 
     if earlier_id := _repeated(db, session, session_key, new):
-        submissions.reroute(db, earlier_id, new.queue, new.route)
+        lifecycle.reroute(db, earlier_id, new.queue, new.route)
         return earlier_id
     _refuse_if_busy(db, session, session_key, new)
     if new.if_busy == "interrupt":
-        submissions.cancel(db, session_key, None)
+        lifecycle.cancel(db, session_key, None)
 
     if new.guard:
         _check_room(db, session_key, labels, new.guard)
@@ -156,7 +157,7 @@ def add(db: Transaction, engine: Engine, session: str, new: NewInput) -> str:
         id=new.id,
         number=number,
         key=new.key,
-        digest=submissions.digest_of_input(new.message, message),
+        digest=digest_of_input(new.message, message),
         queue=new.queue,
         route=new.route,
         status="queued",
@@ -173,7 +174,7 @@ def add(db: Transaction, engine: Engine, session: str, new: NewInput) -> str:
     if files:
         by_digest = blobs.by_digest(files)
         if new.guard:
-            submissions.hide_sharing(db, session_key, by_digest)
+            tenants.hide_sharing(db, session_key, by_digest)
         blobs.refer(db, session_key, new.id, by_digest)
     return new.id
 
@@ -205,10 +206,10 @@ def _checked_labels(
     db: Transaction, engine: Engine, session: str, key: int, new: NewInput
 ) -> dict[str, str]:
     """Return the input's labels, with the session's values of those that were submitted before."""
-    submitted = submissions.latest_labels(db, key)
+    submitted = tenants.latest_labels(db, key)
     if not (submitted or new.labels):
         return {}
-    labels = submissions.session_labels(db, engine.name, session, key)
+    labels = tenants.session_labels(db, engine.name, session, key)
     is_own = has_labels(labels, new.labels)
     if new.guard and not is_own and not _is_free_for(db, session, key, new.labels):
         raise ForeignSession(f"Session {session} is somebody else's. Choose another id.")
@@ -242,7 +243,7 @@ def _repeated(db: Transaction, session: str, session_key: int, new: NewInput) ->
         return None
     earlier_id, earlier_digest = earlier
     # An input that a hook has blocked or changed keeps no digest, by which it could be guessed.
-    if earlier_digest and not submissions.is_digest_of(new.message, earlier_digest):
+    if earlier_digest and not is_digest_of(new.message, earlier_digest):
         raise InputError(
             f"Session {session} already has a different prompt with the key {new.key}. "
             "Give this one a new key."

@@ -6,7 +6,7 @@ is down, or cannot make its `Session`, would be listed as if nothing had been as
 
 from contextlib import suppress
 
-from tallyloop.store import sessions
+from tallyloop.store import journal
 from tallyloop.store.endings import RunEnd, shortened
 from tallyloop.store.inbox.submissions import IS_OPEN, decode_ending
 from tallyloop.store.indexing import index
@@ -49,5 +49,5 @@ def run_end_of(queue: str | None, failure: bytes | None) -> RunEnd | None:
         return None
     error = ""
     with suppress(ValueError):  # One damaged row must not hide the other sessions.
-        error = decode_ending(sessions.record_bytes(failure)).error
+        error = decode_ending(journal.record_bytes(failure)).error
     return RunEnd("not_started", shortened(error))

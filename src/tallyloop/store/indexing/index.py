@@ -33,7 +33,7 @@ from tallyloop.core.records import (
 from tallyloop.core.state import AgentState, Phase
 from tallyloop.core.text import excerpt
 from tallyloop.core.waiting import Pending
-from tallyloop.store import sessions
+from tallyloop.store import journal, sessions
 from tallyloop.store.decisions import DecisionWatch
 from tallyloop.store.endings import DECIDED_KINDS, RunEnd, run_end_of
 from tallyloop.store.engine import Engine
@@ -162,7 +162,7 @@ def replay(entries: Iterable[Entry]) -> Replayed:
 def replay_stored(db: Database, store_name: str, session: str) -> Replayed:
     """Do as `replay` does with a session's journal, or raise `StoreDamaged` if it does not fold."""
     try:
-        return replay(sessions.entries(db, store_name, session))
+        return replay(journal.entries(db, store_name, session))
     except (ValueError, TypeError, StateError) as error:
         raise damaged(store_name, f"unreadable data: {excerpt(str(error), 200)}") from None
 
@@ -237,17 +237,17 @@ def stored_labels(db: Database, key: int) -> dict[str, str]:
 
 def stored_pending(stored: bytes | None) -> tuple[Pending, ...]:
     """Decode the column `pending`."""
-    return () if stored is None else codec.loads(sessions.record_bytes(stored), _PENDING)
+    return () if stored is None else codec.loads(journal.record_bytes(stored), _PENDING)
 
 
 def stored_caps(stored: bytes | None) -> tuple[SpendingCap, ...]:
     """Decode the column `caps`."""
-    return () if stored is None else codec.loads(sessions.record_bytes(stored), _CAPS)
+    return () if stored is None else codec.loads(journal.record_bytes(stored), _CAPS)
 
 
 def stored_run_end(kind: str | None, detail: bytes | None) -> RunEnd:
     """Decode the columns `end_kind` and `end_detail`."""
-    return RunEnd(kind, sessions.record_bytes(detail or b"").decode(errors="replace"))
+    return RunEnd(kind, journal.record_bytes(detail or b"").decode(errors="replace"))
 
 
 def pending(db: Transaction, store_name: str, session: str) -> tuple[Pending, ...]:
@@ -257,7 +257,7 @@ def pending(db: Transaction, store_name: str, session: str) -> tuple[Pending, ..
         query = "SELECT pending FROM sessions WHERE key = ? AND active_at IS NOT NULL"
         if row := db.execute(query, (key,)).fetchone():
             return stored_pending(row[0])
-    return fold(sessions.entries(db, store_name, session)).pending
+    return fold(journal.entries(db, store_name, session)).pending
 
 
 def _ends_with_decision(

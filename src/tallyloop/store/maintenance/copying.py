@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 from tallyloop.core import codec
 from tallyloop.core.errors import ConfigError, SessionBusy, StoreDamaged, StoreError
 from tallyloop.core.messages import Value
-from tallyloop.store import sessions
+from tallyloop.store import journal, sessions
 from tallyloop.store.accounting import ledger, spending
 from tallyloop.store.engine import Engine
 from tallyloop.store.errors import MissingBlob
 from tallyloop.store.files import blobs, file_codec
-from tallyloop.store.inbox import submissions
+from tallyloop.store.inbox import submissions, tenants
 from tallyloop.store.inbox.submissions import StoredRow
 from tallyloop.store.indexing import index
 from tallyloop.store.lease import lock_unheld
@@ -284,7 +284,7 @@ def _digests_in(stored_values: Iterable[bytes | None]) -> set[str]:
     digests: set[str] = set()
     for stored in filter(None, stored_values):
         with suppress(ValueError):  # What cannot be decoded is copied as it is.
-            digests.update(file_codec.digests_in(sessions.record_bytes(stored)))
+            digests.update(file_codec.digests_in(journal.record_bytes(stored)))
     return digests
 
 
@@ -318,7 +318,7 @@ def _write_session(db: Transaction, engine: Engine, change: _Change) -> int | No
         changes = f"({_COLUMNS}) = ({_PLACEHOLDERS}), active_at = NULL"
         db.execute(f"UPDATE sessions SET {changes} WHERE key = ?", (*row, key))
     db.append(
-        [(key, seq, id, at, sessions.record_bytes(data)) for seq, id, at, data in change.entries]
+        [(key, seq, id, at, journal.record_bytes(data)) for seq, id, at, data in change.entries]
     )
     return key
 
@@ -341,7 +341,7 @@ def _write_submissions(db: Transaction, engine: Engine, plan: _Plan) -> None:
             lock_unheld(db, engine, plan.root)
             _index(db, engine, plan.root)
         submissions.import_rows(db, key, newer, plan.carried)
-        index.label_unstarted(db, key, submissions.latest_labels(db, key))
+        index.label_unstarted(db, key, tenants.latest_labels(db, key))
 
 
 def _write_ledger(db: Transaction, plan: _Plan, written_keys: dict[str, int]) -> int:
