@@ -358,6 +358,12 @@ async def test_nor_one_that_the_output_cap_or_a_citation_has_split(db):
     assert parts_left(redact_recording(of_records(records.Replied(1, cited)), KEYS)) == []
 
 
+def test_x3_an_escape_in_json_does_not_hide_a_secret():
+    # JSON writes the quotation mark as \u201c, whose last letter runs into the secret.
+    reply = AssistantMessage(json.dumps({"note": f"\u201c{SECRET}\u201d"}))
+    assert parts_left(redact_recording(of_records(records.Replied(1, reply)), KEYS)) == []
+
+
 def test_an_escape_in_a_python_repr_does_not_hide_a_secret():
     reply = AssistantMessage(str({"note": f"key:\n{SECRET}"}))
     assert parts_left(redact_recording(of_records(records.Replied(1, reply)), KEYS)) == []
