@@ -284,7 +284,8 @@ sys.modules["opentelemetry"] = None
 import tallyloop.otel
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stderr.endswith("pip install '.[otel]'\n")
+    assert "pip install '.[otel]'" in done.stderr
+    assert "pip install 'tallyloop[otel] @ git+URL'" in done.stderr
 
 
 async def test_a_calls_span_says_what_served_it_and_whether_it_was_billed(traces, serve):

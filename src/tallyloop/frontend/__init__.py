@@ -6,6 +6,7 @@ docs/guides/front-ends.md shows a whole one.
 
 from tallyloop.config.agent_file import AgentFile, read_agent_file
 from tallyloop.core.errors import describe_error
+from tallyloop.core.extras import describe_missing_extra
 from tallyloop.core.history import check_well_formed
 from tallyloop.core.hosts import is_loopback
 from tallyloop.core.limits import MAX_DOCUMENT_BYTES, MAX_TEXT_BYTES, require_seconds
@@ -51,6 +52,7 @@ __all__ = [
     "decode_json",
     "decode_text_file",
     "describe_error",
+    "describe_missing_extra",
     "encode_json",
     "escape_controls",
     "escape_invisible",

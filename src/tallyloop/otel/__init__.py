@@ -6,10 +6,10 @@
 
 from importlib.util import find_spec
 
+from tallyloop.frontend import describe_missing_extra
+
 if find_spec("opentelemetry") is None or find_spec("opentelemetry.trace") is None:
-    raise ModuleNotFoundError(
-        "Tracing needs the 'otel' extra. In a checkout of tallyloop run: pip install '.[otel]'"
-    )
+    raise ModuleNotFoundError(describe_missing_extra("Tracing", "otel"))
 
 from tallyloop.otel.sink import OtelSink
 

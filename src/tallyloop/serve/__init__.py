@@ -5,14 +5,12 @@ Example:
 """
 
 from tallyloop import ConfigError
+from tallyloop.frontend import describe_missing_extra
 
 try:
     import starlette  # noqa: F401
 except ImportError:
-    raise ConfigError(
-        "Serving an agent needs the 'serve' extra. "
-        "In a checkout of tallyloop run: pip install '.[serve]'"
-    ) from None
+    raise ConfigError(describe_missing_extra("Serving an agent", "serve")) from None
 
 from tallyloop.serve.app import App, create_app
 from tallyloop.serve.identity import Identity

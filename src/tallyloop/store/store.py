@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from tallyloop import _fork
 from tallyloop.core import codec
 from tallyloop.core.errors import ConfigError
+from tallyloop.core.extras import describe_missing_extra
 from tallyloop.core.fold import fold
 from tallyloop.core.limits import SpendingCap
 from tallyloop.core.records import Entry
@@ -463,8 +464,7 @@ def _postgres_engine(url: str) -> Engine:
         from tallyloop.store.postgres.engine import Postgres
     except ImportError as error:
         raise ConfigError(
-            f"A PostgreSQL store needs the 'postgres' extra ({excerpt(str(error), 80)}). "
-            "In a checkout of tallyloop run: pip install '.[postgres]'"
+            describe_missing_extra("A PostgreSQL store", "postgres", excerpt(str(error), 80))
         ) from None
     engine = Postgres(url)
     # Commands that we print name a store without its password, which the variable may have.

@@ -5,14 +5,12 @@ only the ids of a session and a submission, never a prompt or a result. Start wi
 """
 
 from tallyloop import ConfigError
+from tallyloop.frontend import describe_missing_extra
 
 try:
     import temporalio  # noqa: F401
 except ImportError:
-    raise ConfigError(
-        "Workers need the 'temporal' extra. "
-        "In a checkout of tallyloop run: pip install '.[temporal]'"
-    ) from None
+    raise ConfigError(describe_missing_extra("A Temporal queue or worker", "temporal")) from None
 
 from tallyloop.runner import QueueError, Submission, SubmissionStatus, UnknownSubmission
 from tallyloop.temporal.connection import connect

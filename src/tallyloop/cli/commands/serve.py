@@ -14,7 +14,7 @@ from tallyloop.cli.flags import address_options, agent_options, db_option
 from tallyloop.cli.log_lines import LOG, show_whole_log
 from tallyloop.cli.serving import concurrency_option, drain_option, shared_agent, stop_signal
 from tallyloop.cli.session_setup import SessionSetup
-from tallyloop.frontend import check_exposure
+from tallyloop.frontend import check_exposure, describe_missing_extra
 
 _TOKEN_VARIABLE = "TALLYLOOP_SERVE_TOKEN"
 
@@ -93,8 +93,7 @@ def _require_extra() -> None:
     for package in ("starlette", "uvicorn"):
         if find_spec(package) is None:
             raise ConfigError(
-                f"Serving an agent needs the package {package}. In a clone of tallyloop, run "
-                "`pip install '.[serve]'`, or else `pip install 'tallyloop[serve] @ git+URL'`."
+                describe_missing_extra("Serving an agent", "serve", f"{package} is not installed")
             )
 
 

@@ -8,6 +8,7 @@ import click
 from tallyloop import ConfigError, open_store
 from tallyloop.cli.flags import address_options, db_option, tz_option
 from tallyloop.cli.terminal import write_note
+from tallyloop.frontend import describe_missing_extra
 
 _TOKEN_VARIABLE = "TALLYLOOP_UI_TOKEN"
 
@@ -27,8 +28,7 @@ def ui(port: int, host: str, allow_decisions: bool, tz: str | None, db: str | No
         from tallyloop.web import serving
     except ModuleNotFoundError as error:
         raise ConfigError(
-            f"The dashboard needs the package {error.name}. In a clone of tallyloop, run "
-            "`pip install '.[ui]'`, or else `pip install 'tallyloop[ui] @ git+URL'`."
+            describe_missing_extra("The dashboard", "ui", f"{error.name} is not installed")
         ) from None
 
     store = open_store(db)

@@ -12,6 +12,7 @@ from yarl import URL
 
 from tallyloop import _fork
 from tallyloop.core.errors import ConfigError
+from tallyloop.core.extras import describe_missing_extra
 from tallyloop.core.hosts import is_loopback
 from tallyloop.models.credentials import CredentialSource, Unavailable
 
@@ -51,8 +52,9 @@ def importing(package: str, extra: str) -> Iterator[None]:
             yield
     except ImportError:
         raise Unavailable(
-            f"No key is set, and signing in needs the package {package}. In a clone of tallyloop, "
-            f"run `pip install '.[{extra}]'`, or else `pip install 'tallyloop[{extra}] @ git+URL'`."
+            describe_missing_extra(
+                "No key is set, and signing in", extra, f"{package} is not installed"
+            )
         ) from None
 
 

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 
 from tallyloop import _fork
 from tallyloop.core.errors import ErrorKind, ModelError
+from tallyloop.core.extras import describe_missing_extra
 
 _REQUIRED_PACKAGES = ("xllamacpp", "huggingface_hub", "gguf")
 _SECONDS_TO_EXIT = 2
@@ -36,8 +37,7 @@ class ServerProcess:
         for package in _REQUIRED_PACKAGES:
             if find_spec(package) is None:
                 raise _cannot_start(
-                    f"it needs the 'local' extra ({package} is not installed). In a checkout of "
-                    "tallyloop run: pip install '.[local]'"
+                    describe_missing_extra("it", "local", f"{package} is not installed")
                 )
         # -P keeps the working folder off its import path, and its own session keeps Ctrl-C away.
         command = [sys.executable, "-P", "-m", "tallyloop.models.local.server", source, str(window)]

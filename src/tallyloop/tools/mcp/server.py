@@ -18,6 +18,7 @@ import msgspec
 from tallyloop import _fork
 from tallyloop.core import codec, tool_results
 from tallyloop.core.errors import Cancelled, ConfigError, StateError
+from tallyloop.core.extras import describe_missing_extra
 from tallyloop.core.json_schema import Schema
 from tallyloop.core.limits import require_on_unknown, require_seconds
 from tallyloop.core.messages import OnUnknown, ToolCall, ToolResult, ToolSpec
@@ -384,6 +385,4 @@ def _matches_any(name: str, patterns: tuple[str, ...]) -> bool:
 
 def _require_extra() -> None:
     if any(find_spec(package) is None for package in ("mcp", "dotenv", "regex")):
-        raise ConfigError(
-            "MCP servers need the 'mcp' extra. In a checkout of tallyloop run: pip install '.[mcp]'"
-        )
+        raise ConfigError(describe_missing_extra("An MCP server", "mcp"))
