@@ -173,7 +173,7 @@ async def test_a_cap_covers_a_customers_sessions_and_subagents_and_no_other_cust
     first = await capped(db, "a", script=[call("h", task="x")], tools=[child]).ask("go")
     second = await capped(db, "a").ask("go")
     other = await capped(db, "b").ask("go")
-    assert "the spending cap for customer 'a' is 0.1" in second.limit and not second.totals.calls
+    assert "the spending cap for customer 'a' is $0.1" in second.limit and not second.totals.calls
     for outcome in (first, other):
         assert Decimal("0.09") < outcome.totals.cost_usd <= Decimal("0.1")
 

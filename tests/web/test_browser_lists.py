@@ -52,3 +52,18 @@ async def test_on_a_phone_no_cost_is_cut_and_an_example_can_be_tapped(browser, d
             assert await page.evaluate(CLIPPED) == [], path
         await page.locator("a.example").tap()
         await page.wait_for_url("**/session?*")
+
+
+async def test_a_long_cost_stays_inside_its_card(browser, db):
+    await run(db, "s")
+    overflowing = """() => {
+      document.querySelector("[data-figure=cost]").textContent = "~$0.000020+";
+      return [document.documentElement, ...document.querySelectorAll(".figure")]
+        .filter((each) => each.scrollWidth > each.clientWidth).map((each) => each.textContent);
+    }"""
+    async with visiting(browser, db, charts=False) as page:
+        for path in ("/", "/session?id=s"):
+            await page.goto(path)
+            for width in (1200, 1050, 390):
+                await page.set_viewport_size({"width": width, "height": 800})
+                assert await page.evaluate(overflowing) == [], (path, width)

@@ -10,18 +10,22 @@ from ending_rig import ENDINGS, NO_MONEY, Blocking, as_format_1, every_ending, o
 from listing_rig import date_back
 from report_rig import FORMULAS, MARKUP, get, read_csv
 from store_rig import FORMATS, execute, restored
+from support import PNG
 
 from tallyloop import (
     Blocked,
     ErrorKind,
     Hooks,
+    Image,
     Limits,
     ModelError,
     Session,
     SpendingCap,
     Stop,
     Usage,
+    UserMessage,
     audit,
+    forget,
     open_store,
     subagent,
 )
@@ -368,3 +372,37 @@ async def test_markup_in_a_reason_a_cap_an_agent_or_a_search_stays_text(db):
     for page in (*pages, searched):
         assert not [tag for tag in page.tags if tag.get("id") == "planted" or "onerror" in tag]
     assert all(MARKUP in page.text for page in pages)
+
+
+async def test_the_list_marks_a_fork_and_a_session_that_was_erased(shown_db):
+    source = await run(shown_db, "source")
+    await source.fork(id="copy")
+    illustrated = await run(shown_db, "illustrated", prompt=UserMessage(["Look", Image(PNG)]))
+    await illustrated.fork(id="copy-with-a-file")
+    for id in ("gone", "used-again"):
+        await run(shown_db, id)
+        await forget(shown_db, id)
+    await (await run(shown_db, "used-again")).rewind(1)
+    async with serving(open_store(shown_db)) as origin:
+        page = await get(origin, "/sessions")
+    rows = dict(re.findall(r'<tr data-session="(.*?)">(.*?)</tr>', page.body.decode(), re.DOTALL))
+    assert len(rows) == 6
+    assert {id for id, row in rows.items() if "a fork" in row} == {"copy", "copy-with-a-file"}
+    assert [id for id, row in rows.items() if "has been erased" in row] == ["gone"]
+    assert "has been erased" in (await printed_by_the_command(shown_db))["gone"]["reason"]
+
+
+async def test_an_error_page_shows_a_command_as_code(db):
+    await run(db, "s")
+    async with serving(open_store(db)) as origin:
+        page = await get(origin, "/", {"session": "a`<b>`c"})
+    assert "<code>tallyloop sessions</code>" in page.body.decode()
+    assert page.text.count("`") == 2 and "a`<b>`c" in page.text
+
+
+async def test_the_cause_of_a_stop_at_a_cap_is_a_sentence_in_dollars(db):
+    await run(db, "capped", limits=NO_MONEY)
+    async with serving(open_store(db)) as origin:
+        page = await get(origin, "/session", {"id": "capped"})
+    transcript = page.text.partition("Transcript")[2]
+    assert re.search(r"It stopped because the next call .* 'acme' is \$0\.", transcript)

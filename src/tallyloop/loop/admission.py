@@ -260,7 +260,7 @@ class Admission:
         for cap, shortfall in self._shortfalls.items():
             if shortfall.spent + amount.cost > cap.cost:
                 problem = could_cost(amount, shortfall.spent)
-                return f"{problem} {_name_of(cap)} is {usd_text(cap.cost)}"
+                return f"{problem} {_name_of(cap)} is ${usd_text(cap.cost)}"
         return None
 
     async def _reserve_under_caps(self, call: str, cost: int, left_free: int) -> Shortfall | None:

@@ -291,7 +291,7 @@ class _Finder:
     def line(self, match: listing.Match) -> SessionUsage:
         sums = self._from_calls(sum_columns(self._db), self._selection, session="?")
         row = self._db.execute(sums.sql, (match.row.id, *sums.parameters)).fetchone()
-        return SessionUsage(heading_of(match), tally_of(row))
+        return SessionUsage(heading_of(self._db, match), tally_of(row))
 
     def _merged(
         self, filters: Sequence[SessionFilter], limit: int | None

@@ -7,6 +7,7 @@ from typing import Literal
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.messages import Value
 from tallyloop.core.state import Phase
+from tallyloop.reports.forks import fork_source
 from tallyloop.reports.periods import from_ms
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sql import checked_selection, session_column, sum_columns, tally_of, where
@@ -36,6 +37,7 @@ class SessionHeading(Value, frozen=True):
         parent: The id of the session that it is a sub-agent of, or None.
         updated_at: When it last changed, in UTC.
         ending: How its last run really ended, and why.
+        forked_from: The id of the session that it is a fork of, or None.
     """
 
     id: str
@@ -44,6 +46,7 @@ class SessionHeading(Value, frozen=True):
     parent: str | None
     updated_at: datetime
     ending: SessionEnding = SessionEnding()
+    forked_from: str | None = None
 
 
 class SessionUsage(Value, frozen=True):
@@ -180,13 +183,21 @@ async def session_headings(store: Store, ids: Sequence[str]) -> dict[str, Sessio
     return await read_internal(store, query)
 
 
-def heading_of(match: listing.Match) -> SessionHeading:
+def heading_of(db: Transaction, match: listing.Match) -> SessionHeading:
+    """Return the heading of a session that the store's listing has found."""
     row = match.row
-    updated_at = from_ms(row.updated_at)
-    return SessionHeading(row.id, match.status, match.title, row.parent, updated_at, match.ending)
+    return SessionHeading(
+        id=row.id,
+        status=match.status,
+        title=match.title,
+        parent=row.parent,
+        updated_at=from_ms(row.updated_at),
+        ending=match.ending,
+        forked_from=fork_source(db, row.key),
+    )
 
 
 def _read_heading(store: Store, db: Transaction, session: str) -> SessionHeading:
     if match := listing.match_of(db, engine_of(store), session):
-        return heading_of(match)
+        return heading_of(db, match)
     return SessionHeading(session, str(Phase.READY), "", None, from_ms(0))

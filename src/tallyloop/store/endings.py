@@ -91,14 +91,22 @@ def run_end_of(state: AgentState, *, ends_with_decision: bool) -> RunEnd:
     return RunEnd(str(outcome.stop), shortened(outcome.limit))
 
 
-def ending_of(status: str, run_end: RunEnd) -> SessionEnding:
-    """Return the ending of a session that has this status."""
+def ending_of(status: str, run_end: RunEnd, *, is_erased: bool = False) -> SessionEnding:
+    """Return the ending of a session that has this status.
+
+    Args:
+        status: The session's status.
+        run_end: What the index keeps of how its last run ended.
+        is_erased: Whether it has been forgotten, and has had no entry since.
+    """
     finer_kinds: tuple[str, ...] = UNSTARTED_KINDS
     if status == "interrupted":
         finer_kinds = DECIDED_KINDS
     elif status in (Phase.FINISHED, Phase.FAILED, Phase.CANCELLED):
         finer_kinds += STOPPED_KINDS
     kind = run_end.kind if run_end.kind in finer_kinds else status
+    if kind == "ready" and is_erased:
+        return SessionEnding(kind, "Its content has been erased.")
     _, reason = _WORDS[kind]
     return SessionEnding(kind, reason.format(run_end.detail))
 

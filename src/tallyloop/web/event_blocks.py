@@ -28,7 +28,8 @@ _CUT_CAUSES = {
 def event_block(item: EventItem) -> Block:
     """Returns the block that says what happened, and why."""
     if item.limit:
-        block = _ending(item, "A limit stopped the run", item.limit, "warn")
+        cause = f"It stopped because {item.limit}."
+        block = _ending(item, "A limit stopped the run", cause, "warn")
     elif item.agent:
         block = _event(f"Handed off to {item.agent}", "handoffs")
     else:

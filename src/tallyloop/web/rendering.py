@@ -6,16 +6,17 @@ anything.
 """
 
 import json
+import re
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markdown_it import MarkdownIt
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from yarl import URL
 
-from tallyloop.frontend import escape_controls, escape_invisible
+from tallyloop.frontend import describe_missing_extra, escape_controls, escape_invisible
 from tallyloop.reports import (
     format_arguments,
     format_cost,
@@ -28,6 +29,8 @@ from tallyloop.web.commands import Commands
 from tallyloop.web.direction import direction_of
 
 _markdown = MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
+# A backtick inside a word, as in an id that an error quotes, does not start or end a span.
+_CODE_SPAN = re.compile(r"(?<!\S)`([^`\n]+)`(?!\w)")
 
 
 def _printable(value: Any) -> Any:
@@ -39,6 +42,11 @@ def _printable(value: Any) -> Any:
 
 def _render_markdown(text: str) -> Markup:
     return Markup(_markdown.render(_printable(text)))
+
+
+def _render_code_spans(message: str) -> Markup:
+    """Escape one of tallyloop's own messages, and show as code what it has in backticks."""
+    return Markup(_CODE_SPAN.sub(r"<code>\1</code>", str(escape(_printable(message)))))
 
 
 def link(path: str, *pairs: tuple[str, str], **query: object) -> str:
@@ -63,6 +71,7 @@ _templates = Environment(
 )
 _templates.filters |= {
     "arguments": format_arguments,
+    "code_spans": _render_code_spans,
     "counted": format_count,
     "decision": format_decision,
     "invisible": escape_invisible,
@@ -73,6 +82,7 @@ _templates.filters |= {
     "percent": format_percent,
     "short": format_short,
 }
+_templates.globals["describe_missing_extra"] = describe_missing_extra
 _templates.globals["direction_of"] = direction_of
 _templates.globals["link"] = link
 _templates.globals["commands_for"] = Commands

@@ -75,13 +75,6 @@ class Transcript:
         self._refused = {*view.hidden, view.refused} - self._filtered
 
     @property
-    def source(self) -> str:
-        """The id of the session that this is a fork of, or else nothing."""
-        opening = self.timeline.opening
-        record = opening.entry.record if opening else None
-        return record.source if isinstance(record, r.Forked) else ""
-
-    @property
     def ending(self) -> str:
         """The anchor of the latest event that has ended a run with a reason, or else nothing."""
         for item in reversed(self.timeline.items):

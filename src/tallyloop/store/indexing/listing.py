@@ -31,6 +31,7 @@ _MAX_INTEGER = 2**63 - 1
 _UNDER_WAY_KINDS = (*UNDER_WAY_STATUSES, *DECIDED_KINDS)
 # A session whose parent is missing from a damaged store counts as a root, so that it is not hidden.
 _IS_ROOT = "(s.parent IS NULL OR (SELECT 1 FROM sessions p WHERE p.id = s.parent) IS NULL)"
+_IS_ERASED = "(s.seq = 0 AND s.forgotten IS NOT NULL)"
 
 
 class _Row(NamedTuple):
@@ -45,6 +46,7 @@ class _Row(NamedTuple):
     holder: str | None
     lease: str | None
     created_at: int
+    is_erased: bool
     title: str | None
     end_kind: str | None
     end_detail: bytes | None
@@ -105,7 +107,7 @@ class _Query:
             order = f"1 DESC, {order}"
         query = (
             f"SELECT {rank.sql}, s.updated_at, s.key, s.id, s.parent, s.phase, {db.live_holder}, "
-            f"s.lease, s.created_at, {self.from_index}, {unstarted.QUEUE}, "
+            f"s.lease, s.created_at, {_IS_ERASED}, {self.from_index}, {unstarted.QUEUE}, "
             f"{unstarted.last_failure(db)} FROM {self.tables} "
             f"WHERE {' AND '.join(self._conditions) or 'TRUE'} ORDER BY {order}"
         )
@@ -269,7 +271,8 @@ def _matching(
             if not (has_text and has_labels(state.labels, wanted.labels)):
                 continue
             title, labels = texts.title, state.labels
-        ending = ending_of(status, unstarted.run_end_of(row.queue, row.failure_to_start) or run_end)
+        run_end = unstarted.run_end_of(row.queue, row.failure_to_start) or run_end
+        ending = ending_of(status, run_end, is_erased=row.is_erased)
         if wanted.status in (None, status, ending.kind):
             yield Match(row, held, title or "", ending, labels)
 
