@@ -93,7 +93,7 @@ class Components:
         return self._tool_search.catalogue(self.advertiser.specs, always_offered)
 
     def tools_to_offer(self, state: AgentState) -> tuple[ToolSpec, ...]:
-        """Return the tools for the next request, before any `enabled` function has its say."""
+        """Return the tools for the next request, before any `enabled` function is asked."""
         catalogue = self.catalogue()
         if catalogue is None or self._tool_search is None:
             return tuple(self.advertiser.specs)
@@ -160,7 +160,7 @@ class Components:
         return refusal.text if refusal else ""
 
     def _policy_tools(self, offered: tuple[ToolSpec, ...], state: AgentState) -> list[ToolSpec]:
-        """A user's tool of the same name wins.
+        """Return the policy's tools, less any whose name one of the user's has taken.
 
         An agent that has no tools gets none, until it needs them for a document that is set aside.
         """
@@ -168,11 +168,8 @@ class Components:
             return []
         if not offered and not state.view.sets_aside_documents(state.history):
             return []
-        if (
-            not offered
-            and state.prefix.hosted_tools
-            and not self.model.hosted_support.with_functions
-        ):
+        has_only_hosted_tools = not offered and state.prefix.hosted_tools
+        if has_only_hosted_tools and not self.model.hosted_support.with_functions:
             return []  # A function would cost this model its hosted tools.
         taken = {spec.name for spec in offered}
         return [spec for spec in self.policy.tools_for(self.model) if spec.name not in taken]
