@@ -11,7 +11,8 @@ what several commands share:
 - Paused runs: `pending` describes the calls that wait, `approval_prompt` asks about them, and
   `decisions` records the answers.
 - `checking`: the probes of `tallyloop check`, and its search for the setting that fixes each.
-- Output: `progress` during a run, `run_report` after it, and `terminal` and `tables` for all.
+- Output: `progress` during a run, `run_report` and `outcomes` after it, and `terminal` and `tables`
+  for all.
 
 `tallyloop --help` imports every command, so a package that is slow to import is imported inside
 the function that needs it.

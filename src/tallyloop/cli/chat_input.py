@@ -8,7 +8,7 @@ from typing import TextIO
 
 from tallyloop import InputError
 from tallyloop.cli.terminal import write_note
-from tallyloop.cli.text_input import open_stdin
+from tallyloop.cli.text_input import not_utf8, open_stdin
 from tallyloop.frontend import MAX_TEXT_BYTES
 
 
@@ -83,7 +83,7 @@ def _read_line(stdin: TextIO) -> str:
     try:
         line = stdin.readline(MAX_TEXT_BYTES + 1)
     except UnicodeError:
-        raise InputError("The input is not UTF-8 text. Save or convert it as UTF-8.") from None
+        raise not_utf8("input") from None
     if len(line) > MAX_TEXT_BYTES:
         raise InputError(f"A line is over the limit of {MAX_TEXT_BYTES // 2**20} MiB. Send less.")
     return line

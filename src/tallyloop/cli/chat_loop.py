@@ -133,22 +133,19 @@ class _Chat:
     async def read_from_pipe(self) -> int:
         """Take lines from a pipe. The exit code is that of any failure, or else the last turn's."""
         last_code = EXIT_DONE
-        any_failed = any_blocked = False
+        codes: set[int] = set()
         async for line in lines_from_pipe():
             code = await self._handle(line)
             if code == EXIT_INTERRUPTED:  # Nobody is there to choose what comes next.
                 return EXIT_INTERRUPTED
-            if code == EXIT_FAILED:
-                any_failed = True
-            if code == EXIT_BLOCKED:
-                any_blocked = True
             if code is not None:
+                codes.add(code)
                 last_code = code
             if self._has_quit:
                 break
-        if any_failed:
+        if EXIT_FAILED in codes:
             return EXIT_FAILED
-        if any_blocked:
+        if EXIT_BLOCKED in codes:
             return EXIT_BLOCKED
         if self._session.agent.state.pending:
             return EXIT_STOPPED

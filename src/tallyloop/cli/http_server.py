@@ -46,7 +46,7 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def answering(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+async def running_server(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
     """Answer the requests that reach a socket, for as long as the block lasts."""
     config = uvicorn.Config(
         app,

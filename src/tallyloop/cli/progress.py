@@ -25,8 +25,8 @@ from tallyloop import (
     ToolStatus,
     TurnFinished,
 )
+from tallyloop.cli.messages import call_text
 from tallyloop.cli.terminal import write_note, write_text, write_warning
-from tallyloop.cli.tool_calls import call_text
 from tallyloop.frontend import excerpt, join_fragments
 
 _LINE_WIDTH = 160

@@ -9,16 +9,16 @@ from tallyloop import Runner, StateError, UserMessage, open_store
 from tallyloop.cli.decisions import Decision
 from tallyloop.cli.exit_codes import EXIT_BLOCKED, EXIT_DONE, EXIT_FAILED, EXIT_INTERRUPTED
 from tallyloop.cli.flags import QueueFlags
-from tallyloop.cli.pending import describe_with_commands
-from tallyloop.cli.run_report import (
+from tallyloop.cli.outcomes import (
     BLOCKED_ADVICE,
+    STOP_REASONS,
     error_json,
     exit_code,
     outcome_json,
-    stop_reason,
     write_answer,
     write_sources,
 )
+from tallyloop.cli.pending import describe_with_commands
 from tallyloop.cli.stores import ShellCommands
 from tallyloop.cli.terminal import write_error, write_json, write_note, write_text, write_warning
 from tallyloop.runner import (
@@ -136,10 +136,7 @@ class QueueClient:
 
     def _report(self, submission: Submission) -> int:
         session_id, outcome = submission.session, submission.outcome
-
-        def command(name: str, *arguments: str) -> str:
-            return self._shell.line(name, session_id, *arguments)
-
+        command = self._shell.for_session(session_id)
         if outcome is None:
             if self._as_json:
                 result = error_json(
@@ -164,7 +161,7 @@ class QueueClient:
             write_sources(outcome)
         if outcome.limit:
             write_warning(f"The run stopped, as {outcome.limit}.")
-        elif reason := stop_reason(outcome):
+        elif reason := STOP_REASONS.get(outcome.stop):
             write_warning(reason)
         return exit_code(outcome)
 

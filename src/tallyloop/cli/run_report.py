@@ -1,17 +1,12 @@
 """What a command prints when a run ends: the answer, what it spent, and how to go on."""
 
 import sys
-from collections.abc import Iterable
 from itertools import dropwhile
-from typing import TextIO
-
-from msgspec.structs import asdict
 
 from tallyloop import (
     AgentInteractionError,
     Blocked,
     Cancelled,
-    Citation,
     ErrorKind,
     ModelError,
     Phase,
@@ -22,27 +17,25 @@ from tallyloop import (
 )
 from tallyloop.cli.exit_codes import (
     EXIT_BLOCKED,
-    EXIT_DONE,
     EXIT_FAILED,
     EXIT_INTERRUPTED,
-    EXIT_STOPPED,
 )
 from tallyloop.cli.ledger_table import write_session_calls
-from tallyloop.cli.pending import describe_with_commands, pending_json
+from tallyloop.cli.outcomes import (
+    BLOCKED_ADVICE,
+    STOP_REASONS,
+    error_json,
+    exit_code,
+    outcome_json,
+    write_answer,
+    write_sources,
+)
+from tallyloop.cli.pending import describe_with_commands
 from tallyloop.cli.session_setup import SessionSetup
 from tallyloop.cli.stores import is_in_memory
-from tallyloop.cli.terminal import write_error, write_json, write_note, write_text, write_warning
-from tallyloop.frontend import blocked_reason, excerpt
+from tallyloop.cli.terminal import write_error, write_json, write_warning
+from tallyloop.frontend import blocked_reason
 
-_STOP_REASONS = {
-    Stop.MAX_TOKENS: "The answer was cut off by the output limit.",
-    Stop.REFUSAL: "The model refused, or the provider blocked its reply.",
-    Stop.OTHER: "The provider ended the reply for a reason of its own.",
-}
-_LIMIT_REASONS = {
-    "it reached max_rounds": "The run reached its limit of rounds.",
-    "it reached max_tool_calls": "The run reached its limit of tool calls.",
-}
 _OUT_OF_RETRIES = "its retries allow"  # How `RunOutcome.limit` ends for a tool that kept failing.
 # The flag that raises each limit, by the name that `RunOutcome.limit` uses for it. A journal stores
 # only that sentence, so there is no field to read instead. The flag is only a suggestion.
@@ -54,9 +47,7 @@ _FLAG_FOR_LIMIT = {
     "max_cost_usd": ("--max-cost-usd", "USD"),
     "max_seconds": ("--max-seconds", "S"),
 }
-_TITLE_WIDTH = 100
 _NOTHING_TO_RESUME = "The store was in memory, so there is nothing to resume."
-BLOCKED_ADVICE = "It cannot be resumed. The session takes new prompts."
 
 
 class RunReport:
@@ -85,7 +76,10 @@ class RunReport:
             else:
                 advice = self._advice_on_budget(outcome.limit)
             write_warning(f"The run stopped, as {outcome.limit}.\n{advice}")
-        elif reason := stop_reason(outcome):
+        elif outcome.stop is Stop.LIMIT:
+            what = "tool calls" if state.run.passes_max_tool_calls() else "rounds"
+            write_warning(f"The run reached its limit of {what}. {self._advice_to_prompt_again()}")
+        elif reason := STOP_REASONS.get(outcome.stop):
             write_warning(f"{reason} {self._advice_to_prompt_again()}")
         return exit_code(outcome)
 
@@ -174,70 +168,6 @@ class RunReport:
         if rows:
             print(file=sys.stderr)
             write_session_calls(rows, session_id, sys.stderr)
-
-
-def write_answer(outcome: RunOutcome, stdout: TextIO) -> None:
-    """Write the answer, with a newline at its end if it has none."""
-    write_text(outcome.text.removesuffix("\n") + "\n", stdout)
-
-
-def write_sources(outcome: RunOutcome) -> None:
-    """List each source once on standard error, which leaves only the answer for a pipe."""
-    lines = source_lines(outcome.citations)
-    if lines:
-        write_note("Sources:")
-    for line in lines:
-        write_note(f"  {line}")
-
-
-def source_lines(citations: Iterable[Citation]) -> list[str]:
-    """Return a numbered line for each source that is cited."""
-    sources = {each.url or each.title: each for each in citations}
-    lines = []
-    for number, source in enumerate(sources.values(), start=1):
-        # An address is shown whole, so that it can be followed.
-        words = [excerpt(source.title, _TITLE_WIDTH), *source.url.split()]
-        lines.append(f"[{number}] {' '.join(words).strip() or 'A document'}")
-    return lines
-
-
-def stop_reason(outcome: RunOutcome) -> str | None:
-    """Return a sentence on why a run stopped short, or None if it answered or paused."""
-    if outcome.stop is Stop.LIMIT:
-        return _LIMIT_REASONS.get(outcome.limit, f"The run stopped, as {outcome.limit}.")
-    return _STOP_REASONS.get(outcome.stop)
-
-
-def exit_code(outcome: RunOutcome) -> int:
-    """Return the exit code for a run that ended without an error."""
-    return EXIT_STOPPED if outcome.stop in (Stop.LIMIT, Stop.PAUSED) else EXIT_DONE
-
-
-def outcome_json(session_id: str, outcome: RunOutcome, spent: Totals) -> dict[str, object]:
-    """Return what `--json` prints for a run that ended without an error."""
-    fields: dict[str, object] = {"session": session_id, "text": outcome.text, "stop": outcome.stop}
-    if outcome.pending:
-        fields["pending"] = pending_json(outcome.pending)
-    if outcome.limit:
-        fields["limit"] = outcome.limit
-    if outcome.agent:
-        fields["agent"] = outcome.agent
-    if outcome.citations:
-        fields["citations"] = [asdict(citation) for citation in outcome.citations]
-    return fields | _spending_json(spent)
-
-
-def error_json(session_id: str, error: str, spent: Totals, *, blocked: bool) -> dict[str, object]:
-    """Return what `--json` prints for a run that failed or was cancelled."""
-    fields: dict[str, object] = {"session": session_id, "text": "", "stop": None, "error": error}
-    if blocked:
-        fields["blocked"] = True
-    return fields | _spending_json(spent)
-
-
-def _spending_json(spent: Totals) -> dict[str, object]:
-    fields = {"usage": asdict(spent.usage), "estimated_calls": spent.estimated_calls}
-    return {**fields, "searches": spent.searches} if spent.searches else fields
 
 
 def _flag_that_raises(limit: str) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+from collections.abc import Callable
 
 from tallyloop import ConfigError, Store, open_store
 from tallyloop.cli.terminal import write_note
@@ -50,3 +51,7 @@ class ShellCommands:
     def line(self, *words: str) -> str:
         """Return `tallyloop` with these arguments, quoted for a shell."""
         return shlex.join(["tallyloop", *words, *self._db_flag])
+
+    def for_session(self, session_id: str) -> Callable[..., str]:
+        """Return a function that writes a command on this session, from its name and arguments."""
+        return lambda name, *arguments: self.line(name, session_id, *arguments)

@@ -77,7 +77,7 @@ def _checked_argument(argument: str, what: str) -> str:
     try:
         argument.encode()  # Bytes of an argument that are not UTF-8 arrive as lone surrogates.
     except UnicodeError:
-        raise _not_utf8(what) from None
+        raise not_utf8(what) from None
     return argument
 
 
@@ -89,10 +89,11 @@ def _read_stdin(what: str) -> str:
             # One character past the limit is enough for the session to refuse the text.
             return stdin.read(MAX_TEXT_BYTES + 1)
     except UnicodeError:
-        raise _not_utf8(what) from None
+        raise not_utf8(what) from None
 
 
-def _not_utf8(what: str) -> InputError:
+def not_utf8(what: str) -> InputError:
+    """Return the error for a text, such as the "prompt", that cannot be decoded."""
     return InputError(f"The {what} is not UTF-8 text. Save or convert it as UTF-8.")
 
 

@@ -68,7 +68,7 @@ class _Checklist:
         self._stack = stack
         self._findings: dict[str, Finding] = {}
         self._working: set[str] = set()
-        self._named: list[Change] = []
+        self._reported_changes: list[Change] = []
         self._ended_by = ""
         self._trial_met_outage = False
 
@@ -110,19 +110,22 @@ class _Checklist:
     async def _perform(self, step: _Step) -> None:
         self._trial_met_outage = False
         first = await step.probe(self._subject)
-        learned = self._subject.lessons
+        learned = self._subject.learned_changes
         best = await self._search(step.probe, first)
         last = best.result
         if best.subject is not self._subject:
-            learned += best.subject.lessons
-            best.subject.greeting = best.subject.greeting or self._subject.greeting
+            learned += best.subject.learned_changes
+            best.subject.plain_exchange = (
+                best.subject.plain_exchange or self._subject.plain_exchange
+            )
             self._subject = best.subject
 
         detail = first.detail
         if best.changes and last.failed:
             detail += f" With the changes below: {last.detail}"
-        changes = _distinct([each for each in learned if each not in self._named] + [*best.changes])
-        self._named += changes
+        newly_learned = [each for each in learned if each not in self._reported_changes]
+        changes = _distinct([*newly_learned, *best.changes])
+        self._reported_changes += changes
         finding = Finding(step.name, first.status, detail, _fix(first, last, changes))
         self._record(finding, last)
 
@@ -174,7 +177,8 @@ class _Checklist:
                 break
             trial = await self._try(probe, base.subject, changes)
             if _is_better(trial.result, base.result):
-                return await self._mildest(probe, base, await self._fewest(probe, base, trial))
+                trial = await self._with_fewest_changes(probe, base, trial)
+                return await self._with_mildest_values(probe, base, trial)
             if trial.result.ends_check:
                 advice = f"The search for a fix was cut short. {trial.result.advice}"
                 return _Trial(
@@ -182,7 +186,7 @@ class _Checklist:
                 )
         return None
 
-    async def _fewest(self, probe: Probe, base: _Trial, best: _Trial) -> _Trial:
+    async def _with_fewest_changes(self, probe: Probe, base: _Trial, best: _Trial) -> _Trial:
         """Leave out each of several changes that the probe does as well without."""
         for change in best.changes:
             others = tuple(each for each in best.changes if each != change)
@@ -192,7 +196,7 @@ class _Checklist:
                     best = trial
         return best
 
-    async def _mildest(self, probe: Probe, base: _Trial, best: _Trial) -> _Trial:
+    async def _with_mildest_values(self, probe: Probe, base: _Trial, best: _Trial) -> _Trial:
         """Give each of several changes its first value that will do, such as the highest cap."""
         if len(best.changes) == 1:  # The values before it have failed alone.
             return best

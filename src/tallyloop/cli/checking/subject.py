@@ -114,7 +114,7 @@ class Subject:
         settings: What the model was opened with.
         model: The model.
         endpoint: Its server.
-        greeting: The latest exchange in which it replied to a plain prompt.
+        plain_exchange: The latest exchange in which it replied to a plain prompt.
         output_cap: The cap that keeps each probe cheap, once the server is known to take one.
 
     Raises:
@@ -126,7 +126,7 @@ class Subject:
         self.settings = settings
         self.model = settings.open()
         self.endpoint = Endpoint(settings.model, settings.base_url)
-        self.greeting: Exchange | None = None
+        self.plain_exchange: Exchange | None = None
         self.output_cap: int | None = None
 
     @property
@@ -135,7 +135,7 @@ class Subject:
         return self.model.profile.as_dict()
 
     @property
-    def lessons(self) -> list[Change]:
+    def learned_changes(self) -> list[Change]:
         """The changes to its profile that the model has learned from rejections."""
         lessons = msgspec.json.decode(msgspec.json.encode(self.model.lessons))
         return [Change.of_profile(name, value) for name, value in lessons.items()]
@@ -151,7 +151,7 @@ class Subject:
 
     def changed(self, changes: Iterable[Change]) -> "Subject":
         """Return the same model with these changes, and with what this one has learned."""
-        other = Subject(self.check, self.settings.changed([*self.lessons, *changes]))
+        other = Subject(self.check, self.settings.changed([*self.learned_changes, *changes]))
         other.output_cap = self.output_cap
         return other
 
@@ -181,7 +181,7 @@ class Subject:
         check.sessions += 1
         output_cap = None if under_budget else self.output_cap
         model = GuardedModel(self.model, self.endpoint.mask, self.settings.timeout, output_cap)
-        brake = _Brake()
+        stopper = _RunawayStopper()
         session = Session(
             cast(GenerativeModel, model),
             id=f"check-{check.id}-{check.sessions}",
@@ -194,14 +194,14 @@ class Subject:
             retry_policy=_RETRIES,
             context_policy=ContextPolicy(recall=False),  # A probe chooses the tools on offer.
             max_truncated_resumes=0,
-            sink=brake,
+            sink=stopper,
         )
         outcome, error = None, None
         async with session:
             try:
-                with check.cancel.passing_to(brake.cancel):
+                with check.cancel.passing_to(stopper.cancel):
                     for prompt in prompts:
-                        outcome = await session.ask(prompt, brake.cancel)
+                        outcome = await session.ask(prompt, stopper.cancel)
             except CheckpointError:
                 raise
             except AgentInteractionError as failure:
@@ -217,7 +217,7 @@ class Subject:
         return Exchange(outcome, error, model.seen, rows, replies)
 
 
-class _Brake:
+class _RunawayStopper:
     """A sink that cancels a session's run when the model will not stop writing."""
 
     def __init__(self) -> None:

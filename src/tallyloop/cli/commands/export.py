@@ -10,6 +10,7 @@ import click
 
 from tallyloop import AgentState, Document, Message, Store, SystemMessage, open_store
 from tallyloop.cli.flags import db_option, json_option
+from tallyloop.cli.messages import stored_messages
 from tallyloop.cli.terminal import write_json, write_warning
 
 
@@ -110,9 +111,7 @@ async def _read_states(store: Store, session_ids: tuple[str, ...]) -> list[Agent
 
 
 def _messages_of(state: AgentState, *, system_prompt: bool) -> list[Message]:
-    """Return the history, and the results of the open batch, which have not joined it yet."""
-    results = [slot.result for slot in state.batch.values() if slot.result]
-    messages = [*state.history, *results]
+    messages = stored_messages(state)
     if system_prompt and state.prefix.system:
         messages.insert(0, SystemMessage(state.prefix.system))
     return messages

@@ -18,9 +18,9 @@ from tallyloop.cli.exit_codes import (
 )
 from tallyloop.cli.flags import run_options
 from tallyloop.cli.local_run import cancelled_by_ctrl_c
+from tallyloop.cli.outcomes import exit_code
 from tallyloop.cli.pending import describe_with_commands
 from tallyloop.cli.progress import Progress
-from tallyloop.cli.run_report import exit_code
 from tallyloop.cli.session_setup import SessionSetup
 from tallyloop.cli.stores import is_in_memory
 from tallyloop.cli.terminal import write_json, write_warning
@@ -158,9 +158,7 @@ def _write_report(report: "ReplayReport | LiveReport", setup: SessionSetup) -> N
 
 
 def _advise(report: "LiveReport", setup: SessionSetup) -> None:
-    def command(name: str, *arguments: str) -> str:
-        return setup.shell.line(name, report.fork, *arguments)
-
+    command = setup.shell.for_session(report.fork)
     if report.outcome is not None and report.outcome.pending:
         write_warning(describe_with_commands(report.outcome.pending, command))
     elif report.error is not None and not isinstance(report.error, Blocked):

@@ -52,7 +52,7 @@ def serve(
     from yarl import URL
 
     from tallyloop import Runner
-    from tallyloop.cli.http_server import answering, listen
+    from tallyloop.cli.http_server import listen, running_server
     from tallyloop.serve import create_app
 
     setup = SessionSetup(None, db, as_json=False, flags=flags, resuming=False)
@@ -79,7 +79,7 @@ def serve(
             )
             async with shared_agent(setup, expects_labels=authenticate is not None):
                 with stop_signal() as stop:
-                    async with runner, answering(app, listener):
+                    async with runner, running_server(app, listener):
                         print(url, file=setup.stdout, flush=True)
                         LOG.info("Serving %s with the store %s.", runner.name, setup.store.name)
                         await stop.wait()

@@ -29,10 +29,10 @@ from tallyloop import (
     open_store,
 )
 from tallyloop.cli.flags import db_option, json_option, session_argument
+from tallyloop.cli.messages import call_text, stored_messages
+from tallyloop.cli.outcomes import source_lines
 from tallyloop.cli.pending import describe_pending, pending_json
-from tallyloop.cli.run_report import source_lines
 from tallyloop.cli.terminal import write_json, write_text
-from tallyloop.cli.tool_calls import call_text
 from tallyloop.frontend import blocked_reason, role_of, utc_text
 from tallyloop.records import CallOpened
 
@@ -65,7 +65,7 @@ async def _show(
         messages = build_request(state, model=model).messages
     else:
         state = await store.state(session_id)
-        messages = build_request(state).messages if view else _stored_messages(state)
+        messages = build_request(state).messages if view else stored_messages(state)
         if not view:
             annotations = annotations_of((await store.entries(session_id))[: state.seq])
     filtered = set(state.view.filtered)
@@ -85,12 +85,6 @@ async def _show(
 
 def _without_metadata(message: Message) -> Message:
     return replace(message, metadata=None) if isinstance(message, ToolResult) else message
-
-
-def _stored_messages(state: AgentState) -> list[Message]:
-    """Return the history, and the results of the open batch, which have not joined it yet."""
-    results = [slot.result for slot in state.batch.values() if slot.result]
-    return [*state.history, *results]
 
 
 def _state_at_call(entries: Sequence[Entry], call_id: str) -> tuple[AgentState, str]:

@@ -15,7 +15,7 @@ async def window(subject: Subject) -> Result:
     """See whether the size of the context window is known."""
     if await subject.model.find_window() is not None:
         return Result(Status.PASS, f"The window has {subject.profile['context_window']:,} tokens.")
-    if subject.greeting is None:
+    if subject.plain_exchange is None:
         return Result(Status.SKIPPED, "The profile has none, and the server gave no reply.")
     return Result(
         Status.UNKNOWN,
@@ -27,8 +27,8 @@ async def window(subject: Subject) -> Result:
 
 async def price(subject: Subject) -> Result:
     """See whether the ledger has a cost for the model's calls."""
-    if subject.greeting is not None:
-        row = subject.greeting.rows[-1]
+    if subject.plain_exchange is not None:
+        row = subject.plain_exchange.rows[-1]
         if row.billed:
             return Result(Status.PASS, "The server states what each call costs.")
         if row.cost is not None:
@@ -38,7 +38,7 @@ async def price(subject: Subject) -> Result:
             return Result(Status.PASS, f"A million output tokens cost ${cost:,.2f}.")
     if subject.endpoint.url is None:
         return Result(Status.SKIPPED, "The model runs on this machine.")
-    if subject.greeting is None:
+    if subject.plain_exchange is None:
         return Result(Status.SKIPPED, "None is known, and no reply showed if the server states it.")
     return Result(
         Status.UNKNOWN,

@@ -53,7 +53,7 @@ async def _judge_reply(subject: Subject, exchange: Exchange) -> Result:
         return replace(result, progress=1)  # The address is right.
     if unfinished := diagnosis.unfinished(exchange):
         return replace(unfinished, progress=2)
-    subject.greeting = exchange
+    subject.plain_exchange = exchange
     seconds = (exchange.rows[-1].duration_ms or 0) / 1000
     served_model = exchange.rows[-1].served_model or "The model"
     return Result(Status.PASS, f"{served_model} answered in {seconds:.1f} s.")
@@ -95,7 +95,7 @@ def _other_cap_field(subject: Subject) -> Change:
 
 async def output_cap(subject: Subject) -> Result:
     """Send the highest output cap that a run would. Once that works, later probes get a low one."""
-    exchange = subject.greeting
+    exchange = subject.plain_exchange
     own_cap = subject.settings.max_output_tokens
     if exchange is None or not (own_cap or exchange.calls[-1].request.max_output_tokens):
         exchange = await subject.ask(_COUNT, under_budget=True)
@@ -103,7 +103,7 @@ async def output_cap(subject: Subject) -> Result:
         advice = "Run this model without a budget, because a budget caps each reply."
         suspects = [_other_cap_field(subject), *_lower_caps(subject)]
         return diagnosis.failure(subject, exchange, advice, suspects)
-    subject.greeting = exchange
+    subject.plain_exchange = exchange
     cap = own_cap or exchange.calls[-1].request.max_output_tokens or _PROBE_OUTPUT_CAP
     cap = min(cap, subject.profile["max_output_tokens"] or cap)
     if not own_cap:
@@ -114,11 +114,11 @@ async def output_cap(subject: Subject) -> Result:
 
 async def streaming(subject: Subject) -> Result:
     """See whether the first reply came in pieces."""
-    assert subject.greeting is not None
-    pieces = subject.greeting.calls[-1].pieces
+    assert subject.plain_exchange is not None
+    pieces = subject.plain_exchange.calls[-1].pieces
     if pieces > 1:
         return Result(Status.PASS, f"The reply came in {pieces:,} pieces.")
-    if len(re.findall(r"\w+", subject.greeting.text)) < _WORDS_TO_SHOW_STREAMING:
+    if len(re.findall(r"\w+", subject.plain_exchange.text)) < _WORDS_TO_SHOW_STREAMING:
         return Result(Status.SKIPPED, "The reply was too short to tell.")
     return Result(
         Status.FAIL,
@@ -130,7 +130,7 @@ async def streaming(subject: Subject) -> Result:
 
 async def usage(subject: Subject) -> Result:
     """See whether the server counted the first reply's tokens."""
-    exchange = subject.greeting or await subject.ask(_COUNT)
+    exchange = subject.plain_exchange or await subject.ask(_COUNT)
     advice = (
         "Have the server, or the gateway in front of it, report usage when it streams. Until then "
         "the ledger's counts and costs are estimates."
@@ -142,7 +142,7 @@ async def usage(subject: Subject) -> Result:
         counts = f"{row.usage.input_tokens:,} input and {row.usage.output_tokens:,} output tokens"
         return Result(Status.PASS, f"The server counted {counts}.")
     suspects = []
-    was_rejected = Change.of_profile("asks_for_usage", False) in subject.lessons
+    was_rejected = Change.of_profile("asks_for_usage", False) in subject.learned_changes
     if not subject.profile["asks_for_usage"] and not was_rejected:
         suspects.append(Change.of_profile("asks_for_usage", True))
     return Result(Status.FAIL, "The server reported no token counts.", advice, suspects)

@@ -134,7 +134,7 @@ def _keyword_suspects(subject: Subject, exchange: Exchange) -> list[Change]:
 def _without_keywords(subject: Subject, keywords: list[str]) -> Change:
     """A new value of `tool_schema_rules` replaces the earlier one, so it repeats what that says."""
     rules = subject.model.profile.tool_schema_rules
-    overrides = subject.settings.changed(subject.lessons).profile
+    overrides = subject.settings.changed(subject.learned_changes).profile
     earlier = overrides.get("tool_schema_rules", {})
     if isinstance(earlier, str):  # A preset's name cannot be combined with a field.
         earlier = msgspec.json.decode(msgspec.json.encode(rules))
@@ -190,9 +190,9 @@ async def tool_schema(subject: Subject) -> Result:
     if exchange.error:
         suspects += _keyword_suspects(subject, exchange)
         return diagnosis.failure(subject, exchange, advice, suspects)
-    # A model remembers the rejection of one schema apart from its profile, so it is no lesson.
+    # A model remembers the rejection of one schema outside its profile, so no change shows it.
     rejections = [call.error.rejected for call in exchange.calls if call.error]
-    was_learned = any(each.name == "tool_schema_rules" for each in subject.lessons)
+    was_learned = any(each.name == "tool_schema_rules" for each in subject.learned_changes)
     if not was_learned and any(
         rejection and rejection.setting == "tool_schema" for rejection in rejections
     ):
