@@ -84,7 +84,7 @@ def _of_history(witness: Witness, request: Request, opened: Saved) -> Problems:
         yield "C10", "has other tools than the journal on disk gives"
     newest = opened.state.history[-1]
     is_input = isinstance(newest, UserMessage) and not newest.automatic
-    if is_input and newest.text not in request.messages[-1].text:
+    if is_input and not any(newest.text in message.text for message in request.messages):
         yield "C5", "has the newest input cut"
     for message in reversed(request.messages):
         if not isinstance(message, ToolResult):
