@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from msgspec.structs import replace
 
@@ -15,8 +16,11 @@ def of_reading(
     world: World, session: str, received: list[feed.Event], afresh: list[feed.Event]
 ) -> Iterator[Violation]:
     """Judge the events that a reader got, against a reading from the start and the witness."""
-    if _by_subagent(received) != _by_subagent(afresh):
-        yield Violation("S3", session, "A reader that reconnected got other events than a new one.")
+    got, expected = _by_stream(received), _by_stream(afresh)
+    for stream in got | expected:
+        for one, other in zip_longest(got[stream], expected[stream]):
+            if one != other:
+                yield Violation("S3", session, f"A reader got {one}, and a new one {other}.")
     kinds = {records.InputAppended: feed.Input, records.ToolSettled: feed.ToolFinished}
     for record, event in kinds.items():
         saved = sum(
@@ -28,12 +32,17 @@ def of_reading(
     yield from _of_drafts(world, session, received)
 
 
-def _by_subagent(events: list[feed.Event]) -> dict[str, list[feed.Event]]:
-    """Sub-agents that run side by side may be told in any order, and ids depend on that order."""
+def _by_stream(events: list[feed.Event]) -> dict[str, list[feed.Event]]:
+    """Split the saved events into the streams that each have one order, and drop their ids.
+
+    Each journal is one. The endings of submissions that never ran are another, since a reader may
+    hear of one from another process a poll late.
+    """
     grouped = defaultdict(list)
     for event in events:
         if event.is_saved:
-            grouped[event.subagent].append(replace(event, id=""))
+            stream = "endings" if type(event) is feed.SubmissionEnded else event.subagent
+            grouped[stream].append(replace(event, id=""))
     return grouped
 
 
