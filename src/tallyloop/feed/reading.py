@@ -307,9 +307,10 @@ class Reader(PacedWaiter, Observer):
         self._live_seen = live
         self._reports_seen = live.reports
         for track in self._root.family():
-            for call in track.state.batch:
+            for call, slot in track.state.batch.items():
                 number, report = live.progress.get(call, (0, None))
-                if report is not None and number > seen:
+                # A call that has deferred its result has stopped, and its run may have paused.
+                if report is not None and number > seen and slot.running:
                     ids = (f"{self._id()}~{number}", track.state.run.id, track.subagent)
                     events.append(
                         e.ToolProgress(*ids, call, report.message, report.done, report.total)

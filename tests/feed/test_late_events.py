@@ -1,0 +1,26 @@
+"""Nothing of a tool call is told after the event that says that it has stopped."""
+
+import asyncio
+from functools import partial
+
+from tallyloop import Defer, Runner, Session, ToolContext, feed
+from tallyloop.testing import ScriptedModel, call
+
+
+async def test_progress_that_comes_just_before_a_pause_does_not_keep_follow_open(db):
+    is_following = asyncio.Event()
+
+    async def start_job(context: ToolContext):
+        """Start a job."""
+        await is_following.wait()
+        context.progress("Starting.")
+        raise Defer
+
+    make = partial(Session, ScriptedModel([call("start_job")]), tools=[start_job])
+    async with Runner(make, store=db) as runner, asyncio.timeout(10):
+        sent = await runner.submit("Go.", session="s")
+        async for events in runner.follow(sent):
+            if not is_following.is_set() and feed.ToolStarted in map(type, events):
+                is_following.set()
+                await runner.wait(sent)  # The reader then finds the progress and the pause at once.
+    assert (type(events[-1]), events[-1].status) == (feed.RunStopped, "paused")
