@@ -1,9 +1,10 @@
 """Nothing of a tool call is told after the event that says that it has stopped."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 
-from tallyloop import Defer, Runner, Session, ToolContext, feed
+from tallyloop import Defer, Runner, Session, ToolContext, feed, subagent
 from tallyloop.testing import ScriptedModel, call
 
 
@@ -24,3 +25,20 @@ async def test_progress_that_comes_just_before_a_pause_does_not_keep_follow_open
                 is_following.set()
                 await runner.wait(sent)  # The reader then finds the progress and the pause at once.
     assert (type(events[-1]), events[-1].status) == (feed.RunStopped, "paused")
+
+
+async def test_a_subagent_that_times_out_has_stopped_before_its_call_has_a_result(db):
+    async def slow_to_stop(context: ToolContext):
+        """Work until told to stop, and then clean up."""
+        with suppress(asyncio.CancelledError):
+            await context.cancel.wait()
+        await asyncio.sleep(0.1)
+        return "Stopped."
+
+    model = ScriptedModel([call("slow_to_stop")])
+    helper = subagent(model, name="helper", description="Helps.", tools=[slow_to_stop], timeout=1)
+    parent = ScriptedModel([call("helper", task="Work."), "Done."])
+    session = Session(parent, tools=[helper], store=db)
+    await session.ask("Go.")
+    assert session.history[2].status == "unknown"
+    assert await session.store.sessions(status="running") == []

@@ -21,6 +21,9 @@ from tallyloop.loop.run_context import CallContext, ParentCalls
 from tallyloop.loop.runtime import Runtime
 from tallyloop.loop.tool_run import ToolRun
 
+# After its tools, a cancelled sub-agent has a few writes to wait for, such as its lease's release.
+_SECONDS_FOR_A_SUBAGENT_TO_SAVE = 8 * WRITE_WAIT_SECONDS
+
 
 async def perform_batch(runtime: Runtime, cancel: CancelToken) -> None:
     """Run the open calls of the latest reply, in as many waves as its sequential calls make.
@@ -54,6 +57,8 @@ class _Wave:
         self._effect_number = runtime.journal.state.effect.number
         self._plan = BatchPlan(runtime, cancel)
         self._running: dict[str, _Running] = {}
+        # The result of each call that was given up, until its sub-agent has stopped.
+        self._stopping: dict[str, ToolResult] = {}
         self._parent_calls: ParentCalls | None = None
         self._timers: list[asyncio.TimerHandle] = []
         self._results: Mailbox[ToolResult | ToolUnfinished] = Mailbox()
@@ -204,13 +209,19 @@ class _Wave:
 
     def _settle(self, result: ToolResult | ToolUnfinished, cancel: CancelToken) -> None:
         """Take what was posted for a call, which then no longer counts as running."""
-        running = self._running.pop(result.call_id, None)
+        running = self._running.get(result.call_id)
         if running is None:
             return  # Another result for this call came first.
         is_overdue = not running.task.done()  # A timer has won the race.
         if is_overdue:
             running.task.cancel()
             running.cancel.cancel()
+        if result.call_id in self._stopping:
+            result, is_overdue = self._stopping.pop(result.call_id), True
+        elif is_overdue and isinstance(result, ToolResult) and self._has_subagent(result.call_id):
+            self._let_subagent_stop(result)
+            return
+        del self._running[result.call_id]
         self._record_child_spending(result.call_id)
         journal = self._journal
         if isinstance(result, ToolUnfinished) and journal.state.run.blocked is not None:
@@ -232,6 +243,20 @@ class _Wave:
             self._failure = self._failure or result.error
         if not self._running:
             journal.end_or_announce(cancel)
+
+    def _has_subagent(self, call: str) -> bool:
+        parent_call = self._parent_calls.get(call) if self._parent_calls else None
+        return parent_call is not None and parent_call.has_subagent
+
+    def _let_subagent_stop(self, result: ToolResult) -> None:
+        """Keep back the result of a call that was given up, until its sub-agent has saved its end.
+
+        Once the result is saved, no recovery opens that session and no reader follows it.
+        """
+        self._stopping[result.call_id] = result
+        longest = self._runtime.config.cancel_grace + _SECONDS_FOR_A_SUBAGENT_TO_SAVE
+        loop = asyncio.get_running_loop()
+        self._timers.append(loop.call_later(longest, self._results.put, result))
 
     def _record_result(
         self, run: ToolRun, slot: Slot, result: ToolResult, *, pause_if_unknown: bool
