@@ -34,11 +34,11 @@ class DirectClient(Client):
 
     def __init__(self, world: World, session: str) -> None:
         super().__init__(world, session)
-        self._sessions_used = [session]
+        self._forks: list[DirectClient] = []
 
-    async def run(self) -> None:
+    async def run(self, most_turns: int = 5) -> None:
         world = self.world
-        for _ in range(world.random.randint(2, 5)):
+        for _ in range(world.random.randint(1, most_turns)):
             with suppress(Interrupted, TimeoutError, StateError, *_ENDINGS):
                 await self.once("ask", partial(self._run_once, self.new_prompt()))
             if world.chance(0.85):  # Otherwise what comes next finds the run unfinished.
@@ -47,9 +47,9 @@ class DirectClient(Client):
                 await self._edit()
 
     async def finish(self) -> None:
-        for session in self._sessions_used:
-            self.session = session
-            await self._finish_run()
+        await self._finish_run()
+        for fork in self._forks:
+            await fork.finish()
 
     async def _finish_run(self) -> None:
         """Resume and decide until the run has ended. One that has failed may be tried again."""
@@ -133,30 +133,32 @@ class DirectClient(Client):
         # A refusal is fine here, as of a rewind of a session that has no turn.
         with suppress(Interrupted, StateError, UnknownSession, ModelError):
             result = await self.once(name, edits[name])
-            if name in ("fork", "go live") and result:
-                self.session = result
+            if isinstance(result, DirectClient):
+                await result.run(most_turns=2)
 
-    async def _fork(self, process: Process) -> str:
-        name = self._new_session("live" if self.session.startswith("live") else "fork")
-        await process.session(self.session).fork(name, rewind=self.world.random.randrange(2))
-        return name
+    async def _fork(self, process: Process) -> "DirectClient":
+        fork = self._client_of_copy("live" if self.session.startswith("live") else "fork")
+        await process.session(self.session).fork(
+            fork.session, rewind=self.world.random.randrange(2)
+        )
+        return fork
 
-    async def _go_live(self, process: Process) -> str | None:
-        recording = await read_recording(process.store, self.session)
-        name = self._new_session("live")
+    async def _go_live(self, process: Process) -> "DirectClient | None":
+        store, fork = process.store, self._client_of_copy("live")
+        recording = await read_recording(store, self.session)
         try:
             await go_live(
-                recording, process.config, store=process.store, turn=1, allow=ALLOWED_LIVE, id=name
+                recording, process.config, store=store, turn=1, allow=ALLOWED_LIVE, id=fork.session
             )
         except ConfigError:  # The session has no turn of its own.
             return None
-        return name
+        return fork
 
-    def _new_session(self, prefix: str) -> str:
+    def _client_of_copy(self, prefix: str) -> "DirectClient":
         """Name a copy of the session, which is finished at the end even if a fault hides it."""
         self.world.witness.copied.add(self.session)
-        self._sessions_used.append(self.world.witness.new_name(prefix))
-        return self._sessions_used[-1]
+        self._forks.append(DirectClient(self.world, self.world.witness.new_name(prefix)))
+        return self._forks[-1]
 
 
 async def _ask_or_resume(
