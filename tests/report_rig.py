@@ -33,6 +33,7 @@ from tallyloop import (
     tool,
 )
 from tallyloop.store.accounting import ledger
+from tallyloop.store.sql import to_ms
 from tallyloop.testing import Reply, ScriptedModel, call
 
 PRICE = Price("3", "15", cache_read="0.3")
@@ -184,7 +185,7 @@ async def generated(db, seed, around=CHANGES, count=400):
                 "purpose": chance.choice(["turn", "turn", "summary"]),
                 "attempt": 1,
                 "fallback": 0,
-                "started_at": ledger.to_ms(hour) + chance.choice([-1, 0, chance.randrange(10**6)]),
+                "started_at": to_ms(hour) + chance.choice([-1, 0, chance.randrange(10**6)]),
                 "labels": json.dumps(dict(chance.sample([*labels.items()], chance.randint(0, 2)))),
                 "status": chance.choice(["ok"] * 6 + ["open", "failed", "interrupted"]),
                 "source": source,

@@ -5,9 +5,10 @@ it works through these steps:
 
 1. `bounds.py` says how large the request may be.
 2. `capping.py` cuts tool results that are too long.
-3. `compaction.py` replaces older rounds with a note, whose text comes from `notes.py`.
-4. `cut_planner.py` shortens whatever is still too long, with the functions of `cutting.py`.
-5. `overflow.py` refuses a request that cannot be made to fit.
+3. `clearing.py` replaces old tool results with stubs, if the policy asks for that.
+4. `compaction.py` replaces older rounds with a note, whose text comes from `notes.py`.
+5. `cut_planner.py` shortens whatever is still too long, with the functions of `cutting.py`.
+6. `overflow.py` refuses a request that cannot be made to fit.
 
 `tokens.py` estimates the size of a text, and `margins.py` allows for that estimate's error.
 `recall.py` is the tool with which a model reads what was cut from a result.

@@ -28,7 +28,7 @@ _STUB_TOKENS = 30
 # A smaller result is not worth losing.
 _SMALLEST_CLEARED = 100
 # A cache saves time as well as money, so a read is taken to cost at most this share of a write.
-_DEAREST_READ = 0.5
+_MAX_READ_SHARE = 0.5
 
 
 class OldResult(NamedTuple):
@@ -60,8 +60,8 @@ def old_results(request: MeasuredRequest, keep: int) -> list[OldResult]:
     """
     messages, sizes = request.messages, request.sizes
     # This runs over the whole request before every call, so the loop is left to itertools.
-    is_large = map(le, repeat(_SMALLEST_CLEARED), sizes)
-    large = compress(count(), is_large)
+    is_large = map(le, repeat(_SMALLEST_CLEARED), sizes)  # _SMALLEST_CLEARED <= size, for each
+    large = compress(count(), is_large)  # These are the positions of the large messages.
     first = next((position for position in large if type(messages[position]) is ToolResult), None)
     if first is None:
         return []
@@ -98,16 +98,16 @@ async def cache_rates(model: GenerativeModel, tokens: int) -> CacheRates:
 def pays_to_clear(request: MeasuredRequest, old: Sequence[OldResult], rates: CacheRates) -> bool:
     """Say whether sending these results has by now cost as much as clearing them would."""
     sizes = request.sizes
-    read = min(rates.read, rates.write * _DEAREST_READ)
+    read = min(rates.read, rates.write * _MAX_READ_SHARE)
     spent = read * sum(sizes[result.position] * result.calls for result in old)
 
     cached_until = _last_reply(request.messages)
-    broken = sum(sizes[old[0].position : cached_until])
+    uncached = sum(sizes[old[0].position : cached_until])
     if rates.write > 1:
         # A cache that charges for writes keeps only whole requests, and looks for those only near
         # the end of a new one. So what comes before the change is lost as well.
-        broken = request.counted - sum(sizes[cached_until:])
-    sent_again = broken - sum(sizes[result.position] - _STUB_TOKENS for result in old)
+        uncached = request.counted - sum(sizes[cached_until:])
+    sent_again = uncached - sum(sizes[result.position] - _STUB_TOKENS for result in old)
     return spent >= sent_again * (rates.write - read)
 
 

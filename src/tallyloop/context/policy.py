@@ -206,7 +206,7 @@ class ContextPolicy(ContextGuard):
             gate.record(*clearing.clear(request, old))
 
     def _admit_fallback(self, gate: RequestGate, bounds: Bounds) -> None:
-        """A fallback gets cuts of its own but no compaction, which the first model would see."""
+        """Fit a fallback with cuts of its own, and no compaction, which every model would see."""
         request = gate.measure(own_cuts=False)
         window = bounds.window
         if window is not None and request.estimate > window.tokens * _FALLBACK_TOLERANCE:
@@ -305,7 +305,7 @@ class ContextPolicy(ContextGuard):
         return int(limit.room / request.calibration.slope)
 
     def _shrink(self, gate: RequestGate, bounds: Bounds) -> None:
-        """Cut tool results until the request fits, and then other messages if that is too few."""
+        """Cut tool results until the request fits, and then other messages if need be."""
         for_model = spec_of(gate.model) if gate.is_fallback else ""
         for choose_positions in (_tool_results, _all_but_newest_input):
             request = gate.measure()

@@ -75,18 +75,19 @@ def read_result(call: ToolCall, state: AgentState, cap: int = 0) -> ToolResult:
             call, f"no result has the id {excerpt(result_id, 40)!r}. Use the one in its marker."
         )
     text = text_with_documents(state.history[index])
-    offset = arguments.get("offset") or 0
-    if not re.fullmatch(r"[0-9]{1,12}", str(offset)) or int(offset) > len(text):
+    given_offset = str(arguments.get("offset") or 0)
+    if not re.fullmatch(r"[0-9]{1,12}", given_offset) or int(given_offset) > len(text):
         return tool_results.failed(call, f"offset must be a whole number from 0 to {len(text)}.")
+    offset = int(given_offset)
 
     shown = state.view.cuts.get(index)
     page_chars = _page_chars(shown, cap)
     search = arguments.get("search")
     if search:
-        return ToolResult(_matches(text, str(search), int(offset), page_chars), call.id)
-    page = _page(text, int(offset), page_chars)
+        return ToolResult(_matches(text, str(search), offset, page_chars), call.id)
+    page = _page(text, offset, page_chars)
     original = state.history[index]
-    if _is_stub(shown) and not int(offset) and isinstance(original, ToolResult) and original.images:
+    if _is_stub(shown) and offset == 0 and isinstance(original, ToolResult) and original.images:
         return ToolResult([Text(page), *original.images], call.id)
     return ToolResult(page, call.id)
 
@@ -118,7 +119,7 @@ def _is_stub(shown: Message | None) -> bool:
 
 
 def _page_chars(shown: Message | None, cap: int) -> int:
-    """A page is shorter than the cap or than what was shown, so that it is not cut as well."""
+    """Return a page's length. It is below the cap or what was shown, so it is not cut in turn."""
     if shown is None:
         return _DEFAULT_PAGE_CHARS
     room = len(shown.text)

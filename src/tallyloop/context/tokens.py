@@ -113,7 +113,8 @@ def estimate_tokens(text: str) -> int:
 
 
 def _weighted_sum(classes: bytes, weights: dict[bytes, float]) -> float:
-    """This runs for every message, and `map` is much quicker here than a loop in Python."""
+    """Return the sum of each weight times the occurrences of its run of classes."""
+    # This runs for every message, and `map` is much quicker here than a loop in Python.
     occurrences = map(classes.count, weights.keys())
     return float(sum(map(mul, weights.values(), occurrences)))
 

@@ -128,7 +128,7 @@ class _SearchTool(ToolExecutor):
 
 
 def _definition(spec: ToolSpec) -> bytes:
-    """One schema that is not JSON must not keep all the other tools from being found."""
+    """Return a tool as JSON. A schema that is not JSON is left out, so that search still works."""
     try:
         return codec.dumps((spec.name, spec.description or "", spec.parameters))
     except (TypeError, ValueError, RecursionError):

@@ -55,7 +55,7 @@ def ranked(definitions: tuple[bytes, ...], query: str) -> list[int]:
 
 @lru_cache(maxsize=32)
 def _index_of(definitions: tuple[bytes, ...]) -> bytes:
-    """The cache is keyed by content, since a service may make its tools anew for each session."""
+    """Build an index. It is cached by content, since each session may get new tool objects."""
     rows = (
         (position, *text_of(*codec.loads(definition, codec.ANY)))
         for position, definition in enumerate(definitions)

@@ -48,12 +48,13 @@ class ToolSearch:
         """
         messages = tuple(state.history.tail(state.view.start))
         recent = self._memo.digest(_Recent, messages, lambda: _Recent(catalogue), catalogue).names
-        last = [spec.name for spec in state.prefix.tools if spec.name in catalogue.searchable]
+        offered = [spec.name for spec in state.prefix.tools if spec.name in catalogue.searchable]
+        # What the compacted messages found is known only from the last request's tools.
         if state.view.compaction and any(map(is_search_tool, state.prefix.tools)):
-            recent = list(dict.fromkeys([*recent, *reversed(last)]))
+            recent = list(dict.fromkeys([*recent, *reversed(offered)]))
         most = _MOST_FOUND if handles_many else RESULTS_PER_SEARCH
         kept = _as_many_as_fit(recent[:most], catalogue)
-        in_order = dict.fromkeys([*(name for name in last if name in kept), *kept])
+        in_order = dict.fromkeys([*(name for name in offered if name in kept), *kept])
         return [catalogue.searchable[name] for name in in_order]
 
 
@@ -73,7 +74,8 @@ class _Recent:
 
     def add(self, message: Message) -> None:
         if type(message) is AssistantMessage:
-            calls, search = message.tool_calls, self._catalogue.search_tool.name
+            calls = message.tool_calls
+            search = self._catalogue.search_tool.name
             self._priorities = {name: self._priorities[name] for name in self.names[:_MOST_FOUND]}
             self._replies += 1
             self._searches = {call.id for call in calls if call.name == search}
@@ -81,8 +83,9 @@ class _Recent:
                 self._note(call.name, rank=0)
         elif type(message) is ToolResult and message.call_id in self._searches:
             found = (message.metadata or {}).get(FOUND)
-            for rank, name in enumerate(found if isinstance(found, list) else (), 1):
-                self._note(str(name), rank)
+            if isinstance(found, list):
+                for rank, name in enumerate(found, 1):
+                    self._note(str(name), rank)
 
     def _note(self, name: str, rank: int) -> None:
         if name in self._catalogue.searchable:

@@ -3,6 +3,11 @@
 A `Store` is a SQLite file or a PostgreSQL schema. Anyone can read it at any time. To write a
 session, a process takes that session's `Lease`, which `Session` does for you.
 
+Start reading at `store.py` and `lease.py`. `accounting/` has the ledger and the spending caps,
+`indexing/` finds sessions, `inbox/` has submitted inputs, and `files/` has images and documents.
+`caches/` makes long sessions quick to open. `auditing/` and `maintenance/` work on whole stores.
+All of that is written once, over the engines in `sqlite/` and `postgres/`.
+
 Example:
     store = open_store("agents.db")
     for info in await store.sessions():

@@ -16,7 +16,7 @@ from tallyloop.core.records import (
     ToolWaiting,
 )
 from tallyloop.core.waiting import Decision, Pending
-from tallyloop.store.accounting.ledger import from_ms
+from tallyloop.store.sql import from_ms
 
 # A run that is given up closes its waiting calls with one of these, and nobody has decided that.
 GIVEN_UP = (ToolStatus.NOT_RUN, ToolStatus.UNKNOWN)

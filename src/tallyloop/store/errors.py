@@ -31,6 +31,10 @@ def bad_query(store_name: str, cause: str) -> QueryError:
     )
 
 
+def no_store(store_name: str) -> StoreError:
+    return StoreError(f"There is no store at {store_name}. Check the path or URL.")
+
+
 def unknown_session(store_name: str, session: str) -> UnknownSession:
     return UnknownSession(
         f"There is no session {session} in the store {store_name}. "
@@ -43,6 +47,10 @@ def damaged(store_name: str, cause: str) -> StoreDamaged:
         f"The store {store_name} is corrupt, or is not a tallyloop store ({cause}). "
         "Restore it from a backup, or choose another."
     )
+
+
+def unreadable(store_name: str, error: Exception) -> StoreDamaged:
+    return damaged(store_name, f"unreadable data: {excerpt(str(error), 200)}")
 
 
 def lost_file(store_name: str, error: MissingBlob) -> StoreDamaged:
@@ -62,7 +70,7 @@ def reporting_damage(store_name: str) -> Iterator[None]:
     except MissingBlob as error:
         raise lost_file(store_name, error) from None
     except (ValueError, TypeError, StateError) as error:
-        raise damaged(store_name, f"unreadable data: {excerpt(str(error), 200)}") from None
+        raise unreadable(store_name, error) from None
 
 
 def disk_full(store_name: str) -> StoreError:

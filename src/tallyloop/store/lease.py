@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from tallyloop.core import codec
 from tallyloop.core.errors import LeaseLost, SessionBusy, StoreError
@@ -26,7 +26,7 @@ from tallyloop.store.files import blobs, file_codec
 from tallyloop.store.inbox import lifecycle, tenants
 from tallyloop.store.indexing import index
 from tallyloop.store.schema import LEASE_PREFIX
-from tallyloop.store.sql import Transaction
+from tallyloop.store.sql import Transaction, to_ms
 from tallyloop.store.user_queries import require_plain_function, run_user_query
 
 _DELETE_IF_EMPTY = (
@@ -67,7 +67,7 @@ class Lease:
         self._last_opened: CallRow | None = None
         self._last_reserved: str | None = None
         # What the session index is known to have, which spares most commits from writing it.
-        self._indexed: index.Standing | None = None
+        self._indexed: index.IndexedState | None = None
         # The digest and the `id()` of the bytes of each file that `bytes_saved` includes.
         self._counted_files: set[tuple[str, int]] = set()
 
@@ -223,7 +223,7 @@ class Lease:
             )
         return self._engine.write(self._session, work, flush=flush)
 
-    async def _acquire(self, parent: str | None) -> Self:
+    async def _acquire(self, parent: str | None) -> None:
         self._engine.leases.add(self._token)
         self._engine.add_user()
         try:
@@ -232,7 +232,6 @@ class Lease:
             # The write goes ahead even if this task is cancelled, and must then be undone.
             await self._end(may_be_stored=not isinstance(error, StoreError))
             raise
-        return self
 
     async def _end(self, *, may_be_stored: bool) -> None:
         engine, session, token = self._engine, self._session, self._token
@@ -281,9 +280,9 @@ class Lease:
         self,
         state: AgentState,
         entries: Sequence[Entry],
-        indexed: index.Standing | None,
+        indexed: index.IndexedState | None,
         db: Transaction,
-    ) -> index.Standing | None:
+    ) -> index.IndexedState | None:
         """Store the entries, and return what the index has now, if that is known."""
         if not (entries and self._advance_head(db, state, entries)):
             # The lease is lost, or an earlier save was stored though it was reported as failed.
@@ -297,7 +296,7 @@ class Lease:
         rows = []
         files: list[File] = []
         for entry in entries:
-            record, own_files = file_codec.encode(ledger.index(db, entry.record, commit))
+            record, own_files = file_codec.encode(ledger.apply(db, entry.record, commit))
             files += own_files
             self.bytes_saved += len(record)
             rows.append((self._session_key, entry.seq, entry.id, entry.at, record))
@@ -325,7 +324,7 @@ class Lease:
             tenants.hide_sharing(db, self._session_key, by_digest)
         blobs.refer(db, self._session_key, blobs.JOURNAL, by_digest)
         for file in files:
-            # The size stands for memory, where equal files share their bytes only sometimes.
+            # The size stands for memory, where two equal files may or may not share their bytes.
             identity = (file.digest, id(file.data))
             if identity not in self._counted_files:
                 self._counted_files.add(identity)
@@ -336,7 +335,7 @@ class Lease:
         if row is None or row.id != call:
             labels, started_at = ledger.labels_and_start(db, call)
         elif row.labels or call == self._last_reserved:
-            labels, started_at = row.labels, ledger.to_ms(row.started_at)
+            labels, started_at = row.labels, to_ms(row.started_at)
         else:
             return  # The call counts towards no cap, and nothing was set aside for it.
         spending.settle(db, self._session_key, call, labels, started_at, cost)
@@ -351,6 +350,13 @@ class Lease:
             (last.seq, last.id, last.at, phase, key, self._token, first.seq - 1),
         )
         return moved.rowcount == 1
+
+
+async def acquire_lease(engine: Engine, session: str, parent: str | None, owner: object) -> Lease:
+    """Take a session's lease, as `Store.acquire` describes. The lease keeps `owner` alive."""
+    lease = Lease(engine, session, owner)
+    await lease._acquire(parent)
+    return lease
 
 
 async def _revoke(engine: Engine, session: str, token: str) -> None:
@@ -409,7 +415,7 @@ def lock_unheld(
 
 
 def _describe_holder(holder: str) -> str:
-    """A holder's name starts with `PID-`, and on PostgreSQL it ends with `@HOST`."""
+    """Name a holder's process. Its name starts with `PID-`, and on PostgreSQL ends in `@HOST`."""
     process = holder.partition("-")[0]
     host = holder.partition("@")[2]
     return f"process {process} on {host}" if host else f"process {process}"

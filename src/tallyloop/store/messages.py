@@ -7,7 +7,7 @@ from tallyloop.core.fold import fold
 from tallyloop.core.messages import Message, ToolResult, Value
 from tallyloop.core.records import Entry, Forked, HistoryReplaced, ToolSettled
 from tallyloop.core.state import AgentState
-from tallyloop.store.accounting.ledger import from_ms
+from tallyloop.store.sql import from_ms
 
 
 class StoredMessage(Value, frozen=True):

@@ -18,12 +18,12 @@ class PostgresOnly(str):
 
 
 def _identify_rows_by(table: str, unique_index: str) -> PostgresOnly:
-    """Without this or a primary key, a table that logical replication covers refuses deletions."""
+    """Identify rows to logical replication, which otherwise needs a primary key for deletions."""
     return PostgresOnly(f"ALTER TABLE {table} REPLICA IDENTITY USING INDEX {unique_index}")
 
 
-# The session index, which `index.py` describes. No column that is added to `sessions` may have the
-# name of one in `ledger` or `submissions`, or queries that join those would become ambiguous.
+# The session index, which `indexing/index.py` describes. No column that is added to `sessions` may
+# have the name of one in `ledger` or `submissions`, or queries that join those would be ambiguous.
 _LISTING = (
     "ALTER TABLE sessions ADD active_at INTEGER",
     "ALTER TABLE sessions ADD resting_phase TEXT",
@@ -78,7 +78,7 @@ _SNAPSHOTS = (
     _identify_rows_by("snapshots", "snapshots_session_page_key"),
 )
 
-# Images and documents, each stored once. `blobs.py` describes the tables.
+# Images and documents, each stored once. `files/blobs.py` describes the tables.
 _BLOBS = (
     "CREATE TABLE blobs (digest TEXT NOT NULL PRIMARY KEY, data BLOB NOT NULL)",
     """CREATE TABLE blob_references (
@@ -107,7 +107,7 @@ _SEARCHES = ("ALTER TABLE ledger ADD searches INTEGER NOT NULL DEFAULT 0",)
 # Which of a session's agents made the call.
 _AGENTS = ("ALTER TABLE ledger ADD agent TEXT",)
 
-# What a submission may ask for, and what became of it. `submissions.py` describes the columns.
+# What a submission may ask for, and what became of it. `inbox/submissions.py` has the details.
 _SUBMISSIONS = (
     "ALTER TABLE submissions ADD labels TEXT NOT NULL DEFAULT '{}'",
     "ALTER TABLE submissions ADD steers INTEGER NOT NULL DEFAULT 0",
@@ -126,7 +126,7 @@ _SUBMISSIONS = (
 # The `until` of the rows of `spending` that total reservations, which belong to no period.
 NEVER = 2**63 - 1
 
-# What lets a spending cap admit a call in constant time. `reserved_totals.py` explains it.
+# What lets a spending cap admit a call in constant time. See `accounting/reserved_totals.py`.
 _ADMISSION = (
     SqliteOnly(
         f"""CREATE TRIGGER reservation_made AFTER INSERT ON reservations BEGIN

@@ -1,7 +1,8 @@
-"""What a query may ask of a store's database, whichever engine is behind it."""
+"""What a query may ask of a store's database on either engine, and helpers for writing one."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
+from datetime import UTC, datetime
 from typing import Any, Protocol, TypeAlias
 
 # The session's key, then the entry's number, id, time and encoded record.
@@ -118,4 +119,28 @@ def select_in(db: Database, sql: str, values: Sequence[Any]) -> Iterator[Any]:
     """Yield the rows of a query with `IN ({})` in it, which is run on some values at a time."""
     for start in range(0, len(values), _VALUES_PER_STATEMENT):
         some = values[start : start + _VALUES_PER_STATEMENT]
-        yield from db.execute(sql.format(", ".join("?" * len(some))), some).fetchall()
+        yield from db.execute(sql.format(placeholders(some)), some).fetchall()
+
+
+def insert_many(db: Transaction, statement: str, rows: Sequence[Sequence[object]]) -> None:
+    """Run a statement for each row, where there is often just one row or none."""
+    # On PostgreSQL, `executemany` sets up a pipeline, which costs more than one statement does.
+    if len(rows) == 1:
+        db.execute(statement, rows[0])
+    elif rows:
+        db.executemany(statement, rows)
+
+
+def placeholders(items: Sized) -> str:
+    """Return one `?` for each item, with commas between them."""
+    return ", ".join("?" * len(items))
+
+
+def to_ms(moment: datetime) -> int:
+    """Return a time as it is stored, which is in Unix milliseconds."""
+    return round(moment.timestamp() * 1000)
+
+
+def from_ms(unix_ms: int) -> datetime:
+    """Return a stored time as a `datetime` in UTC."""
+    return datetime.fromtimestamp(unix_ms / 1000, UTC)

@@ -2,10 +2,8 @@
 
 import asyncio
 import os
-import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -14,18 +12,17 @@ from weakref import WeakValueDictionary
 from tallyloop import _fork
 from tallyloop.core import codec
 from tallyloop.core.errors import ConfigError
-from tallyloop.core.extras import describe_missing_extra
 from tallyloop.core.fold import fold
 from tallyloop.core.limits import SpendingCap
 from tallyloop.core.records import Entry
 from tallyloop.core.spending import Allowance, Balance
 from tallyloop.core.state import AgentState
-from tallyloop.core.text import excerpt, require_name
+from tallyloop.core.text import require_name
 from tallyloop.core.usage import CallRow, Totals
 from tallyloop.core.waiting import Pending
 from tallyloop.loop.cleanup import unless_slow_to_cancel
 from tallyloop.loop.ids import now_ms
-from tallyloop.store import journal, sessions
+from tallyloop.store import journal, locations, sessions
 from tallyloop.store.accounting import ledger, spending
 from tallyloop.store.caches import recent
 from tallyloop.store.caches.recent import RecentSessions
@@ -34,7 +31,7 @@ from tallyloop.store.engine import MEMORY, Engine, T, Work
 from tallyloop.store.errors import StoreNotCreated, reporting_damage
 from tallyloop.store.indexing import index, listing
 from tallyloop.store.indexing.filters import checked_filter
-from tallyloop.store.lease import Lease
+from tallyloop.store.lease import Lease, acquire_lease
 from tallyloop.store.messages import StoredMessage, stored_messages
 from tallyloop.store.sessions import SessionInfo
 from tallyloop.store.sql import Database, Transaction
@@ -63,7 +60,7 @@ class Store:
     """
 
     def __init__(self, path: Path | Engine | None) -> None:
-        self._engine = path if isinstance(path, Engine) else _sqlite_engine(path)
+        self._engine = path if isinstance(path, Engine) else locations.sqlite_engine(path)
         self.name = self._engine.name
         self.path = self._engine.path
         self._recent = RecentSessions() if self.name == MEMORY else recent.OF_THIS_PROCESS
@@ -324,7 +321,7 @@ class Store:
             UnknownSession: The store has no session `parent`.
         """
         require_name("A session id", session)
-        return await Lease(self._engine, session, self)._acquire(parent)
+        return await acquire_lease(self._engine, session, parent, owner=self)
 
     async def _read_journal(self, session: str, consume: Callable[[Iterator[Entry]], T]) -> T:
         """Pass a whole journal to `consume`. If it is long, no other session's write waits."""
@@ -386,17 +383,6 @@ Location: TypeAlias = str | os.PathLike[str] | Store | None
 _open_stores: WeakValueDictionary[Path | str, Store] = WeakValueDictionary()
 _open_stores_lock = threading.Lock()
 
-_POSTGRES_SCHEME = re.compile(r"\s*postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
-_NOT_A_PATH = re.compile(
-    r"""
-      \A\Z | \0                           # empty, or with a NUL
-    | ://                                 # another kind of URL
-    | \Apostgres(ql)?:/                   # a URL that lost a slash by going through `Path`
-    | (\A|\s)(host|dbname|password)=      # libpq's other way to name a server
-    """,
-    re.VERBOSE,
-)
-
 
 def open_store(target: Location = None) -> Store:
     """Return the store at a path or URL. This connects to nothing and creates nothing.
@@ -418,66 +404,21 @@ def open_store(target: Location = None) -> Store:
     if isinstance(target, Store):
         return target
     if target is None:
-        target = os.environ.get("TALLYLOOP_DB") or _default_path()
+        target = locations.default_location()
     location = os.fspath(target)
     if location == MEMORY:
         return Store(None)
-    place = _canonical_place(location)
+    place = locations.canonical_place(location)
     with _fork.Uninterrupted(), _open_stores_lock:
         store = _open_stores.get(place)
         if store is None:
-            store = Store(place if isinstance(place, Path) else _postgres_engine(place))
+            store = Store(place if isinstance(place, Path) else locations.postgres_engine(place))
             _open_stores[place] = store
         return store
 
 
-def _canonical_place(location: str) -> Path | str:
-    """Return the one spelling of a file's path, as a `Path`, or of a server's URL, as text."""
-    if scheme := _POSTGRES_SCHEME.match(location):
-        return f"postgresql://{location[scheme.end() :].rstrip()}"
-    if _NOT_A_PATH.search(location):
-        # The location is not quoted, since it may contain a password.
-        raise ConfigError(
-            'A store is the path of a SQLite file, a postgresql:// URL, or ":memory:".'
-        )
-    return Path(os.path.realpath(os.path.expanduser(location)))
-
-
-# Each engine is imported when a store first needs it, which keeps `import tallyloop` quick.
-
-
-def _sqlite_engine(path: Path | None) -> Engine:
-    from tallyloop.store.sqlite.engine import Sqlite
-
-    return Sqlite(path)
-
-
 def _read_empty_store(query: Work[T], store_name: str) -> T:
     """Stand in for a store that has no tables yet, with empty ones in memory."""
-    from tallyloop.store.sqlite.connection import read_file
+    from tallyloop.store.sqlite.connection import read_file  # This keeps `import tallyloop` quick.
 
     return read_file(None, query, store_name)
-
-
-def _postgres_engine(url: str) -> Engine:
-    try:
-        from tallyloop.store.postgres.engine import Postgres
-    except ImportError as error:
-        raise ConfigError(
-            describe_missing_extra("A PostgreSQL store", "postgres", excerpt(str(error), 80))
-        ) from None
-    engine = Postgres(url)
-    # Commands that we print name a store without its password, which the variable may have.
-    default = os.environ.get("TALLYLOOP_DB", "")
-    if url == engine.name and _POSTGRES_SCHEME.match(default):
-        with suppress(ConfigError):  # The variable is not what was asked for, so it may be wrong.
-            with_password = Postgres(str(_canonical_place(default)))
-            if with_password.name == url:
-                return with_password
-    return engine
-
-
-def _default_path() -> Path:
-    from platformdirs import user_data_path
-
-    return user_data_path("tallyloop", appauthor=False) / "tallyloop.db"

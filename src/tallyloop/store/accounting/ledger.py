@@ -5,7 +5,6 @@ the two always agree. A session's family is that session and all the sub-agents 
 """
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from operator import attrgetter
 from typing import Any
 
@@ -16,7 +15,7 @@ from tallyloop.core import codec
 from tallyloop.core.records import CallClosed, CallOpened, Record
 from tallyloop.core.usage import CallRow, Totals, Usage
 from tallyloop.store.accounting.run_columns import Commit
-from tallyloop.store.sql import Database, Transaction, select_in
+from tallyloop.store.sql import Database, Transaction, from_ms, placeholders, select_in, to_ms
 
 _TOKEN_COLUMNS = Usage.__struct_fields__
 # The fields of `CallRow` that are stored with no conversion.
@@ -50,21 +49,17 @@ ALL_COLUMNS = (*CALL_COLUMNS, "prior_input", "tool_calls", "run_status")
 _plain_values = attrgetter(*_PLAIN_COLUMNS)
 
 
-def _placeholders(columns: Sequence[str]) -> str:
-    return ", ".join("?" for _ in columns)
-
-
 def _upsert(columns: Sequence[str]) -> str:
     updated = [name for name in columns if name != "id"]
     new_values = ", ".join(f"excluded.{name}" for name in updated)
     return (
-        f"INSERT INTO ledger ({', '.join(columns)}) VALUES ({_placeholders(columns)}) "
+        f"INSERT INTO ledger ({', '.join(columns)}) VALUES ({placeholders(columns)}) "
         f"ON CONFLICT (id) DO UPDATE SET ({', '.join(updated)}) = ({new_values})"
     )
 
 
 def _update(columns: Sequence[str]) -> str:
-    return f"UPDATE ledger SET ({', '.join(columns)}) = ({_placeholders(columns)}) WHERE id = ?"
+    return f"UPDATE ledger SET ({', '.join(columns)}) = ({placeholders(columns)}) WHERE id = ?"
 
 
 # This is an upsert because a deferred call opens again under its id, perhaps for another model.
@@ -88,7 +83,7 @@ FAMILY = (
 )
 
 
-def index(db: Database, record: Record, commit: Commit) -> Record:
+def apply(db: Database, record: Record, commit: Commit) -> Record:
     """Apply one journal record to the ledger.
 
     Returns:
@@ -275,14 +270,6 @@ def call_row(fields: dict[str, Any]) -> CallRow:
         if fields[name]:
             fields[name] = codec.loads(fields[name].encode(), codec.ANY)
     return msgspec.convert(fields, CallRow)
-
-
-def to_ms(moment: datetime) -> int:
-    return round(moment.timestamp() * 1000)
-
-
-def from_ms(unix_ms: int) -> datetime:
-    return datetime.fromtimestamp(unix_ms / 1000, UTC)
 
 
 def _json(value: object) -> str:

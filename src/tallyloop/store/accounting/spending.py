@@ -13,7 +13,6 @@ that does not fit leads to a *review*, which reads them all to find those whose 
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 from decimal import Decimal
 from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
@@ -24,7 +23,7 @@ from tallyloop.core.usage import usd_text
 from tallyloop.loop.ids import now_ms
 from tallyloop.store.accounting import reserved_totals
 from tallyloop.store.engine import Engine
-from tallyloop.store.sql import Database, Transaction
+from tallyloop.store.sql import Database, Transaction, from_ms
 
 # No label can have this value, since labels are printable.
 _MARKER = "\n"
@@ -213,13 +212,12 @@ def balance_after(db: Database, engine: Engine, allowance: Allowance, closed_cos
         elif each.was_sent_within(allowance):
             spent += each.cost_if_not_running(engine, allowance)
     left = max(allowance.cost - spent - reserved, 0)
-    since = datetime.fromtimestamp(allowance.since / 1000, UTC)
-    until = datetime.fromtimestamp(allowance.until / 1000, UTC)
+    since, until = from_ms(allowance.since), from_ms(allowance.until)
     return Balance(_usd(spent), _usd(reserved), _usd(left), since, until)
 
 
 def _usd(cost: int) -> Decimal:
-    """Without trailing zeros, since Python would print no money as "0E-10"."""
+    """Return a cost in dollars with no trailing zeros, or Python would print zero as "0E-10"."""
     return Decimal(usd_text(cost) or 0)
 
 

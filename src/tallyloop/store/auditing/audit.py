@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from tallyloop.core.errors import StoreError
 from tallyloop.core.messages import Value
 from tallyloop.core.records import CallOpened, Entry
 from tallyloop.core.state import AgentState
@@ -29,7 +28,7 @@ from tallyloop.store.auditing.index_checks import (
 )
 from tallyloop.store.auditing.snapshot_checks import check_snapshot, read_snapshot
 from tallyloop.store.caches.snapshots import Unusable
-from tallyloop.store.errors import unknown_session
+from tallyloop.store.errors import no_store, unknown_session
 from tallyloop.store.files import blobs
 from tallyloop.store.sql import Database, Transaction
 from tallyloop.store.sqlite.connection import Connection, read_file_as_it_is
@@ -63,7 +62,7 @@ class AuditReport(Value, frozen=True):
         return not self.findings
 
 
-class _Reading(Value, frozen=True):
+class _SessionContents(Value, frozen=True):
     """All that can be read of one session. `forgotten` is that column of its row."""
 
     stored: StoredSession
@@ -100,7 +99,7 @@ async def audit(
     if session is not None:
         require_name("A session id", session)
     if not await store.exists():
-        raise StoreError(f"There is no store at {store.name}. Check the path or URL.")
+        raise no_store(store.name)
     try:
         parts = [part async for part in _partial_reports(store, session)]
     except (sqlite3.Error, OSError) as error:
@@ -133,15 +132,15 @@ async def _partial_reports(store: Store, only: str | None) -> AsyncIterator[Audi
     sound_blobs: set[str] = set()
     for session in ids:
         try:
-            reading = await _read(store, partial(_read_session, session, sound_blobs))
+            contents = await _read(store, partial(_read_session, session, sound_blobs))
         except sqlite3.DatabaseError as error:
             yield _report_of_failed_read(error, session)
         else:
-            yield await asyncio.to_thread(_report_of_session, reading)
+            yield await asyncio.to_thread(_report_of_session, contents)
 
 
 async def _has_tables(store: Store) -> bool:
-    """A crash at the very start can leave a file with no tables."""
+    """Say whether the store has tables. A crash at the very start can leave a file with none."""
     if store.path is None:
         return True
     version = await _read(store, lambda db: version_of(db, store.name))
@@ -156,16 +155,16 @@ async def _read(store: Store, query: Callable[[Any], T]) -> T:
     return await asyncio.to_thread(read_file_as_it_is, store.path, query)
 
 
-def _report_of_session(reading: _Reading) -> AuditReport:
-    stored = reading.stored
-    findings = check(_without_forgotten_rows(stored, reading.forgotten))
+def _report_of_session(contents: _SessionContents) -> AuditReport:
+    stored = contents.stored
+    findings = check(_without_forgotten_rows(stored, contents.forgotten))
     # What is derived from a damaged journal would only seem wrong because of that damage.
     if all(finding.kind is Damage.LEDGER for finding in findings):
-        if reading.index is not None:
-            findings += check_index(stored.id, stored.entries, reading.index)
-        if reading.snapshot is not None:
-            findings += check_snapshot(stored.id, stored.entries, reading.snapshot)
-    findings += reading.blob_faults
+        if contents.index is not None:
+            findings += check_index(stored.id, stored.entries, contents.index)
+        if contents.snapshot is not None:
+            findings += check_snapshot(stored.id, stored.entries, contents.snapshot)
+    findings += contents.blob_faults
     return AuditReport(1, len(stored.entries), len(stored.rows or ()), tuple(findings))
 
 
@@ -177,12 +176,12 @@ def _report_of_failed_read(error: sqlite3.DatabaseError, session: str | None = N
     return AuditReport(sessions=0 if session is None else 1, findings=(finding,))
 
 
-def _read_session(session: str, sound_blobs: set[str], db: Transaction) -> _Reading:
+def _read_session(session: str, sound_blobs: set[str], db: Transaction) -> _SessionContents:
     query = "SELECT key, seq, head, phase, forgotten FROM sessions WHERE id = ?"
     row = db.execute(query, (session,)).fetchone()
     if row is None or type(row[1]) is not int:
         finding = Finding(Damage.UNREADABLE, "The session's own row cannot be read.")
-        return _Reading(StoredSession(session, 0, "", "ready", (), None, [finding]))
+        return _SessionContents(StoredSession(session, 0, "", "ready", (), None, [finding]))
     key, last_seq, head, phase, forgotten = row
     files = SessionBlobs(sound_blobs)
     entries, unreadable = _read_journal(db, key, files)
@@ -195,7 +194,7 @@ def _read_session(session: str, sound_blobs: set[str], db: Transaction) -> _Read
         unreadable.append(Finding(Damage.UNREADABLE, problem))
     stored = StoredSession(session, last_seq, head, phase, entries, rows, unreadable)
     snapshot = read_snapshot(db, session, key, files.loaded)
-    return _Reading(stored, forgotten, read_index(db, key), snapshot, blob_faults)
+    return _SessionContents(stored, forgotten, read_index(db, key), snapshot, blob_faults)
 
 
 def _read_journal(

@@ -26,7 +26,7 @@ class SessionBlobs:
     def __init__(self, sound: set[str]) -> None:
         self.loaded = LoadedBlobs()
         self._sound = sound
-        # Each digest that is needed, after the submission that needs it or `JOURNAL`.
+        # Pairs of who needs a blob, which is a submission's id or `JOURNAL`, and its digest.
         self._needed: set[tuple[str, str]] = set()
 
     def note(self, submission: str, stored: bytes | None) -> None:

@@ -17,6 +17,7 @@ from tallyloop.core.messages import Value
 from tallyloop.core.state import AgentState
 from tallyloop.core.text import excerpt
 from tallyloop.core.usage import CallRow, CallStatus
+from tallyloop.store.sql import to_ms
 
 
 class Damage(StrEnum):
@@ -174,17 +175,17 @@ def _check_calls(entries: Sequence[r.Entry]) -> Iterator[Finding]:
         match entry.record:
             case r.CallOpened(row=CallRow(id=call)):
                 if call in seen and not (call == open_call and deferred):
-                    yield Finding(Damage.CALL, "The call opens twice.", None, entry.seq, call)
+                    yield Finding(Damage.CALL, "The call opens twice.", record=entry.seq, call=call)
                 elif open_call not in (None, call):
                     problem = "The call is still open when the next one opens."
-                    yield Finding(Damage.CALL, problem, None, entry.seq, open_call)
+                    yield Finding(Damage.CALL, problem, record=entry.seq, call=open_call)
                 seen.add(call)
                 open_call = call
                 deferred = False
             case r.CallClosed(call=call, closing=closing):
                 if call != open_call or closing.status is CallStatus.OPEN:
                     problem = "stays open" if call == open_call else "closes, but is not open"
-                    yield Finding(Damage.CALL, f"The call {problem}.", None, entry.seq, call)
+                    yield Finding(Damage.CALL, f"The call {problem}.", record=entry.seq, call=call)
                 else:
                     open_call = None
             case r.Deferred():
@@ -238,7 +239,7 @@ def _check_tools(entries: Sequence[r.Entry]) -> Iterator[Finding]:
             case r.Deferred():
                 running.clear()
         for call, problem in problems.items():
-            yield Finding(Damage.TOOL, f"The tool call {problem}.", None, entry.seq, call)
+            yield Finding(Damage.TOOL, f"The tool call {problem}.", record=entry.seq, call=call)
 
 
 def _check_compactions(entries: Sequence[r.Entry]) -> Iterator[Finding]:
@@ -260,12 +261,14 @@ def _check_ledger(
     for call, (seq, row) in expected.items():
         if counts[call] != 1:
             problem = f"The call has {counts[call]} ledger rows, not one."
-            yield Finding(Damage.LEDGER, problem, None, seq, call)
+            yield Finding(Damage.LEDGER, problem, record=seq, call=call)
             continue
         if row.status is CallStatus.OPEN and not is_whole:
             continue  # The record that closed it may be among those that are lost.
         if differences := _differences(stored[call], row):
-            yield Finding(Damage.LEDGER, f"The row disagrees: {differences}.", None, seq, call)
+            yield Finding(
+                Damage.LEDGER, f"The row disagrees: {differences}.", record=seq, call=call
+            )
     for call in stored:
         if is_whole and call not in expected:
             yield Finding(Damage.LEDGER, "The row has no call in the journal.", call=call)
@@ -298,7 +301,7 @@ def _comparable_fields(row: CallRow) -> dict[str, object]:
     del fields["usage"]
     del fields["raw_usage"]  # Only the ledger keeps this.
     fields["root_session"] = row.root_session or row.session
-    fields["started_at"] = round(row.started_at.timestamp() * 1000)
+    fields["started_at"] = to_ms(row.started_at)
     return fields
 
 

@@ -54,8 +54,8 @@ def read_index(db: Transaction, key: int) -> StoredIndex | None:
 def check_index(session: str, entries: Sequence[Entry], stored: StoredIndex) -> Iterator[Finding]:
     """Compare the index with a whole and sound journal. No finding quotes what was said."""
     state, texts, runs, run_end = index.replay(entries)
-    standing = index.standing_of(state, stored.updated_at, run_end)
-    labels = {(name, value, standing.active_at) for name, value in standing.labels.items()}
+    expected = index.indexed_state_of(state, stored.updated_at, run_end)
+    labels = {(name, value, expected.active_at) for name, value in expected.labels.items()}
     if not entries:
         labels = stored.labels  # They come from its submissions.
     try:
@@ -63,13 +63,13 @@ def check_index(session: str, entries: Sequence[Entry], stored: StoredIndex) -> 
     except (ValueError, TypeError, AttributeError):
         pending = None
     parts: dict[str, tuple[Any, Any]] = {
-        "time of last activity": (stored.active_at, standing.active_at),
-        "status": (stored.resting_phase, standing.resting_phase),
-        "ending": (index.stored_run_end(stored.end_kind, stored.end_detail), standing.run_end),
-        "spending caps": (stored.caps, codec.dumps(standing.caps) if standing.caps else None),
+        "time of last activity": (stored.active_at, expected.active_at),
+        "status": (stored.resting_phase, expected.resting_phase),
+        "ending": (index.stored_run_end(stored.end_kind, stored.end_detail), expected.run_end),
+        "spending caps": (stored.caps, codec.dumps(expected.caps) if expected.caps else None),
         "runs that made no call": (stored.callless_runs, set(runs)),
         "labels": (stored.labels, labels),
-        "pending calls": (pending, standing.pending),
+        "pending calls": (pending, expected.pending),
         "title": ((stored.title, stored.title_position), (texts.title, texts.title_position)),
         "searchable id": (stored.search_id, searchable(session)),
         "searchable text": (stored.texts, texts.by_position),

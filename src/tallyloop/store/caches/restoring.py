@@ -80,7 +80,7 @@ async def restore(store: Store, session: str, remembered: Restored | None = None
     Args:
         store: The store.
         session: The session's id.
-        remembered: An earlier state of the session. It is used only if the journal bears it out.
+        remembered: An earlier state of the session. It is used only if the journal still has it.
 
     Raises:
         UnknownSession: The store has no such session.

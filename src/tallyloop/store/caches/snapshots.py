@@ -26,6 +26,7 @@ from tallyloop.store.sql import Database, Transaction
 
 T = TypeVar("T")
 
+# The first version of the stored format that has snapshots.
 FIRST_FORMAT = 2
 # Raise this whenever the same journal would fold to another state, as when a field is added.
 VERSION = 7
@@ -35,7 +36,7 @@ _HEAD = -1
 # A page ends with the message that takes it to either size.
 _PAGE_MESSAGES = 128
 _PAGE_BYTES = 64_000
-_FASTEST = 1
+_ZLIB_LEVEL = zlib.Z_BEST_SPEED
 
 
 class Unusable(Exception):
@@ -93,7 +94,7 @@ class _StoredHead(Value, frozen=True):
 
 
 class _StoredPage(Value, frozen=True):
-    """The session and the start are repeated here, so that a row in the wrong place is noticed.
+    """A page as it is stored. It repeats its session and start, so a misplaced row is noticed.
 
     Attributes:
         written_at: The number of the last entry of the snapshot that wrote this page.
@@ -180,10 +181,10 @@ def encode(session: str, state: AgentState, start: int) -> Encoded:
     """Return the rows of a snapshot of `state`: its head, and its pages from message `start` on."""
     without_history, files = file_codec.encode(replace(state, history=()))
     head = _StoredHead(VERSION, len(state.history), without_history.decode())
-    rows = [(_HEAD, zlib.compress(codec.dumps(head), _FASTEST))]
+    rows = [(_HEAD, zlib.compress(codec.dumps(head), _ZLIB_LEVEL))]
     for messages in _paginate(state.history.tail(start)):
         page, own_files = file_codec.encode(_StoredPage(session, start, state.seq, messages))
-        rows.append((start, zlib.compress(page, _FASTEST)))
+        rows.append((start, zlib.compress(page, _ZLIB_LEVEL)))
         files += own_files
         start += len(messages)
     return Encoded(rows, files)

@@ -22,6 +22,7 @@ from tallyloop.store.sql import Database, Transaction, select_in
 
 T = TypeVar("T")
 
+# The first version of the stored format that has blobs.
 FIRST_FORMAT = 2
 # The column `submission` has this for a reference of the journal, which its snapshot shares.
 JOURNAL = ""

@@ -32,7 +32,7 @@ from tallyloop.core.state import RunOutcome
 from tallyloop.core.usage import Totals
 from tallyloop.store.files import blobs, file_codec
 from tallyloop.store.indexing import index
-from tallyloop.store.sql import Database, Transaction
+from tallyloop.store.sql import Database, Transaction, placeholders
 
 
 class SubmissionStatus(StrEnum):
@@ -130,7 +130,7 @@ _FORMAT_1_COLUMNS = ", ".join(
     name for name in StoredRow._fields if name not in StoredRow._field_defaults
 )
 _COLUMNS = ", ".join(StoredRow._fields)
-_PLACEHOLDERS = ", ".join("?" for _ in StoredRow._fields)
+_PLACEHOLDERS = placeholders(StoredRow._fields)
 _INSERT = f"INSERT INTO submissions (session, {_COLUMNS}) VALUES (?, {_PLACEHOLDERS})"
 
 

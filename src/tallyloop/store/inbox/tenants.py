@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from tallyloop.store import sessions
 from tallyloop.store.files import blobs
 from tallyloop.store.inbox.submissions import decode_labels, encode_labels
 from tallyloop.store.indexing import index
@@ -20,12 +19,7 @@ def latest_labels(db: Transaction, session_key: int) -> dict[str, str]:
 
 def session_labels(db: Transaction, store_name: str, session: str, key: int) -> dict[str, str]:
     """Return a session's labels, with those of submissions that have yet to run."""
-    if db.format >= index.FIRST_FORMAT and sessions.is_indexed(db, key):
-        recorded = index.stored_labels(db, key)
-    else:
-        state = index.replay_stored(db, store_name, session).state
-        recorded = state.labels
-    return latest_labels(db, key) | recorded
+    return latest_labels(db, key) | index.labels_of(db, store_name, session, key)
 
 
 def hide_sharing(db: Transaction, session_key: int, files: Mapping[str, bytes]) -> None:

@@ -24,10 +24,12 @@ from tallyloop.store.engine import Engine
 from tallyloop.store.inbox import unstarted
 from tallyloop.store.indexing import index, search
 from tallyloop.store.indexing.filters import Clause, SessionFilter, has_labels, shown
+from tallyloop.store.indexing.session_texts import Texts
 from tallyloop.store.sessions import STATUSES, UNDER_WAY_STATUSES, SessionInfo
-from tallyloop.store.sql import Database, Transaction, select_in
+from tallyloop.store.sql import Database, Transaction, from_ms, select_in, to_ms
 
 _MAX_INTEGER = 2**63 - 1
+_NOTHING_FROM_INDEX = "NULL, NULL, NULL"
 _UNDER_WAY_KINDS = (*UNDER_WAY_STATUSES, *DECIDED_KINDS)
 # A session whose parent is missing from a damaged store counts as a root, so that it is not hidden.
 _IS_ROOT = "(s.parent IS NULL OR (SELECT 1 FROM sessions p WHERE p.id = s.parent) IS NULL)"
@@ -167,15 +169,11 @@ def matches(
 def match_of(db: Transaction, engine: Engine, session: str) -> Match | None:
     """Return one session as a list would have it, or `None` if the store does not have it."""
     wanted = SessionFilter({}, None, "", subagents=True)
-    is_indexed = db.format >= index.FIRST_FORMAT
     query = _Query(wanted)
     query.where("s.id = ?", session)
-    if not is_indexed:
-        query.from_index = "NULL, NULL, NULL"
-    rows = (
-        row._replace(is_indexed=is_indexed and sessions.is_indexed(db, row.key))
-        for row in query.rows(db, None, 1)
-    )
+    if db.format < index.FIRST_FORMAT:
+        query.from_index = _NOTHING_FROM_INDEX
+    rows = (row._replace(is_indexed=index.contains(db, row.key)) for row in query.rows(db, None, 1))
     return next(_matching(db, engine, wanted, rows), None)
 
 
@@ -191,7 +189,7 @@ def _position(
     row = db.execute("SELECT key FROM sessions WHERE id = ?", (after.id,)).fetchone()
     # If it was empty and has been discarded, repeating its millisecond is better than a gap.
     key = _MAX_INTEGER if row is None else row[0]
-    return ledger.to_ms(after.updated_at), key
+    return to_ms(after.updated_at), key
 
 
 def _indexed(wanted: SessionFilter) -> _Query:
@@ -241,7 +239,7 @@ def _unindexed(
 ) -> list[_Row]:
     """Return the sessions that `_matching` has to fold before it knows whether they are wanted."""
     query = _Query(wanted)
-    query.from_index = "NULL, NULL, NULL"
+    query.from_index = _NOTHING_FROM_INDEX
     if db.format >= index.FIRST_FORMAT:
         query.where("s.active_at IS NULL")
     if wanted.status in STATUSES and wanted.status not in UNDER_WAY_STATUSES:
@@ -256,7 +254,7 @@ def _unindexed(
 def _matching(
     db: Transaction, engine: Engine, wanted: SessionFilter, rows: Iterator[_Row]
 ) -> Iterator[Match]:
-    """Apply what SQL could not of the filter."""
+    """Yield the rows that also pass the parts of the filter that SQL cannot test."""
     for row in rows:
         held = engine.is_held(row.holder, row.lease)
         status = sessions.status_of(Phase(row.phase), held)
@@ -282,7 +280,7 @@ def _folded(db: Transaction, engine: Engine, row: _Row) -> index.Replayed:
         return index.replay_stored(db, engine.name, row.id)
     except StoreDamaged:
         # One damaged journal must not hide the other sessions. `audit` reports it.
-        return index.Replayed(AgentState(), index.Texts(), {}, RunEnd())
+        return index.Replayed(AgentState(), Texts(), {}, RunEnd())
 
 
 def _summaries(db: Transaction, matches: Sequence[Match]) -> list[SessionInfo]:
@@ -297,8 +295,8 @@ def _summaries(db: Transaction, matches: Sequence[Match]) -> list[SessionInfo]:
             id=row.id,
             phase=Phase(row.phase),
             held=held,
-            created_at=ledger.from_ms(row.created_at),
-            updated_at=ledger.from_ms(row.updated_at),
+            created_at=from_ms(row.created_at),
+            updated_at=from_ms(row.updated_at),
             title=title,
             totals=totals[row.id],
             parent=row.parent,

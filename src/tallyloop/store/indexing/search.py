@@ -39,7 +39,7 @@ def searchable(text: str) -> str:
 
 
 def _composed(text: str) -> str:
-    """An accented letter can be typed as one character or as two. Return text with the first."""
+    """Return text with each accented letter as one character, though it may be typed as two."""
     if text.isascii():
         return text
     return "".join([unicodedata.normalize("NFC", piece) for piece in _LONG_RUN.split(text)])

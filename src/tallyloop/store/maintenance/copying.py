@@ -24,7 +24,7 @@ from tallyloop.store.inbox import submissions, tenants
 from tallyloop.store.inbox.submissions import StoredRow
 from tallyloop.store.indexing import index
 from tallyloop.store.lease import lock_unheld
-from tallyloop.store.sql import Database, Transaction
+from tallyloop.store.sql import Database, Transaction, placeholders
 from tallyloop.store.store import Location, Store, engine_of, open_store, read_internal
 
 
@@ -69,7 +69,7 @@ class _SessionRow(NamedTuple):
 
 
 _COLUMNS = ", ".join(_SessionRow._fields)
-_PLACEHOLDERS = ", ".join("?" for _ in _SessionRow._fields)
+_PLACEHOLDERS = placeholders(_SessionRow._fields)
 
 
 class _Change(NamedTuple):
@@ -90,7 +90,7 @@ class _Plan(NamedTuple):
         changes: Those that the target lacks, or has only a part of.
         ledger_rows: All of the family's rows, if there are any changes.
         submissions: All of the root's submissions, if the target lacks any.
-        carried: The blobs of all those that the target lacks, by their digests.
+        carried: The blobs that those need and that the target lacks, by their digests.
     """
 
     root: str
@@ -177,38 +177,51 @@ async def _plan(source: Store, target: Store, root: str) -> _Plan:
         target, lambda db: submissions.export_rows(db, root), root
     )
     target_family = await read_internal(target, partial(_family, root), root)
-    longer_in_target = []
-
-    def read_source(db: Transaction) -> _Plan:
-        family = _family(root, db)
-        changes, running = [], []
-        for row in family.values():
-            target_row = target_family.get(row.id)
-            if target_row is None:
-                changes.append(_Change(row, None, _entries_after(db, row, 0)))
-            elif target_row.parent != row.parent:
-                raise _diverged(row.id)
-            elif target_row.forgotten != row.forgotten:
-                raise _forgotten_in_one(row, target_row)
-            elif target_row.seq > row.seq:
-                longer_in_target.append(row)
-            elif not _has_head_of(target_row, db):
-                raise _diverged(row.id)
-            elif target_row.seq < row.seq:
-                changes.append(_Change(row, target_row, _entries_after(db, row, target_row.seq)))
-            if source.is_held(db, row.id):
-                running.append(row.id)
-        ledger_rows = ledger.export_rows(db, root, own=False) if changes else []
-        source_submissions = submissions.export_rows(db, root)
-        if not _newer_submissions(root, source_submissions, target_submissions):
-            source_submissions = []
-        return _Plan(root, len(family), running, changes, ledger_rows, source_submissions, {})
-
-    plan = await read_internal(source, read_source, root)
+    compare = partial(_compare, source, root, target_family, target_submissions)
+    plan, longer_in_target = await read_internal(source, compare, root)
     for row in longer_in_target:
         if not await read_internal(target, partial(_has_head_of, row), root):
             raise _diverged(row.id)
     return plan
+
+
+def _compare(
+    source: Store,
+    root: str,
+    target_family: dict[str, _SessionRow],
+    target_submissions: list[StoredRow],
+    db: Transaction,
+) -> tuple[_Plan, list[_SessionRow]]:
+    """Read a family in the source, and compare it with what was read in the target.
+
+    Returns:
+        The plan, and the sessions that are longer in the target. Only a read of the target can
+        tell whether those have the same history.
+    """
+    family = _family(root, db)
+    changes, running, longer_in_target = [], [], []
+    for row in family.values():
+        target_row = target_family.get(row.id)
+        if target_row is None:
+            changes.append(_Change(row, None, _entries_after(db, row, 0)))
+        elif target_row.parent != row.parent:
+            raise _diverged(row.id)
+        elif target_row.forgotten != row.forgotten:
+            raise _forgotten_in_one(row, target_row)
+        elif target_row.seq > row.seq:
+            longer_in_target.append(row)
+        elif not _has_head_of(target_row, db):
+            raise _diverged(row.id)
+        elif target_row.seq < row.seq:
+            changes.append(_Change(row, target_row, _entries_after(db, row, target_row.seq)))
+        if source.is_held(db, row.id):
+            running.append(row.id)
+    ledger_rows = ledger.export_rows(db, root, own=False) if changes else []
+    source_submissions = submissions.export_rows(db, root)
+    if not _newer_submissions(root, source_submissions, target_submissions):
+        source_submissions = []
+    plan = _Plan(root, len(family), running, changes, ledger_rows, source_submissions, {})
+    return plan, longer_in_target
 
 
 def _family(root: str, db: Database) -> dict[str, _SessionRow]:

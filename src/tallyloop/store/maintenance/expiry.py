@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 from tallyloop.core.errors import ConfigError, StateError, StoreDamaged
 from tallyloop.store import sessions
-from tallyloop.store.accounting import ledger
 from tallyloop.store.inbox.submissions import IS_OPEN
 from tallyloop.store.indexing import index
 from tallyloop.store.indexing.filters import checked_labels, has_labels, shown
-from tallyloop.store.sql import Transaction
+from tallyloop.store.sql import Transaction, to_ms
 
 # This is false of a session `s` that was never used, or not since it was last forgotten.
 _HAS_CONTENT = (
@@ -56,7 +55,7 @@ def checked_expiry(before: object, labels: object) -> Expiry:
             f"before has no time zone, so {before} could mean many moments. "
             f"Give it one, as in {example}."
         )
-    return Expiry(ledger.to_ms(before), wanted)
+    return Expiry(to_ms(before), wanted)
 
 
 def candidate_roots(store_name: str, expiry: Expiry, db: Transaction) -> list[str]:
@@ -74,13 +73,12 @@ def candidate_roots(store_name: str, expiry: Expiry, db: Transaction) -> list[st
 
     roots: set[str] = set()
     if db.format >= index.FIRST_FORMAT:
-        first, *others = expiry.labels.items()
         query = (
             f"SELECT s.root FROM session_labels l CROSS JOIN sessions s WHERE {where} "
             "AND s.key = l.session AND l.name = ? AND l.value = ?"
         )
-        query += f" AND {index.HAS_LABEL}" * len(others)
-        label_parameters = [text for label in (first, *others) for text in label]
+        query += f" AND {index.HAS_LABEL}" * (len(expiry.labels) - 1)
+        label_parameters = [text for label in expiry.labels.items() for text in label]
         roots.update(root for (root,) in db.execute(query, parameters + label_parameters))
         where += " AND s.active_at IS NULL"
     unindexed = db.execute(f"SELECT s.id, s.root FROM sessions s WHERE {where}", parameters)
@@ -102,7 +100,8 @@ def due_in_family(
         StateError: The family is old enough, but has an input in its queue, which may be new.
         StoreDamaged: A session's labels cannot be read.
     """
-    due, queued = [], None
+    due = []
+    queued = None
     for session in family:
         query = f"SELECT s.key, s.updated_at, {_HAS_CONTENT} FROM sessions s WHERE s.id = ?"
         key, updated_at, has_content = db.execute(query, (session,)).fetchone()
@@ -124,7 +123,4 @@ def _has_labels(db: Transaction, store_name: str, session: str, expiry: Expiry) 
     if not expiry.labels:
         return True
     key = sessions.key_of(db, store_name, session)
-    if db.format >= index.FIRST_FORMAT and sessions.is_indexed(db, key):
-        return has_labels(index.stored_labels(db, key), expiry.labels)
-    state = index.replay_stored(db, store_name, session).state
-    return has_labels(state.labels, expiry.labels)
+    return has_labels(index.labels_of(db, store_name, session, key), expiry.labels)

@@ -4,10 +4,11 @@ import asyncio
 import time
 from functools import partial
 
-from tallyloop.core.errors import StoreDamaged, StoreError
+from tallyloop.core.errors import StoreDamaged
 from tallyloop.core.messages import Value
 from tallyloop.store import schema
 from tallyloop.store.engine import Engine
+from tallyloop.store.errors import no_store
 from tallyloop.store.maintenance import backfill
 from tallyloop.store.maintenance.backfill import Progress, Unindexed
 from tallyloop.store.sql import Transaction
@@ -67,7 +68,7 @@ async def upgrade(store: Location = None) -> UpgradeReport:
     """
     async with open_store(store) as opened:
         if not await opened.exists():
-            raise StoreError(f"There is no store at {opened.name}. Check the path or URL.")
+            raise no_store(opened.name)
         engine = engine_of(opened)
         previous_format, unindexed_before = await read_internal(opened, _format_and_unindexed)
         # Like any write, this first migrates the store, and may index all of a small one.

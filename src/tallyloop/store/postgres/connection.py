@@ -91,7 +91,7 @@ class Connection:
         )
 
     def _detect_pooler(self) -> bool:
-        """A pooler gives each client a made-up process id, by which it routes cancellations."""
+        """Say whether a pooler is in between, which shows in its made-up process id for us."""
         (server_process,) = self.execute("SELECT pg_backend_pid()").fetchone()
         return bool(server_process != self.raw.info.backend_pid)
 

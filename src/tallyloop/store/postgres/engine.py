@@ -65,7 +65,7 @@ class Postgres(Engine):
         self._stop_renewing: threading.Event | None = None
 
     def _reset_in_child(self) -> None:
-        """The parent's threads are gone, and may have had locks."""
+        """Replace the threads and locks, since the parent's threads may have held those."""
         self._pool.reset_after_fork()
         self._start_afresh()
 
@@ -173,7 +173,7 @@ class Postgres(Engine):
         return holder == self._holder_name()
 
     def _is_alive(self, holder: str) -> bool:
-        """The holder's lease has not expired, but on this machine we can look for its process."""
+        """Take a holder with an unexpired lease for alive, unless it ran here and has ended."""
         process, _, machine = holder.partition("@")[0].split("-")
         # On Windows, signal 0 is Ctrl-C.
         if machine == self._machine() and sys.platform != "win32":

@@ -144,7 +144,7 @@ class Pool:
             time.sleep(_backoff_seconds(failures))
 
     def _may_keep_waiting(self, cause: str) -> bool:
-        """All transactions share one deadline, or each in a queue would wait that long again."""
+        """Say whether to wait on for the server. All transactions share one deadline for that."""
         now = time.monotonic()
         limit = self._address.options.outage_seconds
         down_since = self._down_since

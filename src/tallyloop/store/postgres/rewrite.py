@@ -64,7 +64,7 @@ def rewrite_tables(max_bytes: float, db: Connection) -> str | None:
 
 
 def _vacuum_full(db: Connection, tables: list[str]) -> None:
-    """`VACUUM` cannot run in a transaction, so its timeout has to be set on the connection."""
+    """Run `VACUUM FULL`. It cannot be in a transaction, so its timeout is the connection's."""
     (usual_timeout,) = db.execute("SHOW lock_timeout").fetchone()
     db.execute(f"SET lock_timeout = '{engine.REWRITE_WAIT_SECONDS}s'")
     try:

@@ -26,7 +26,7 @@ class DriverConnection(psycopg.Connection[Any]):
 
     @property
     def is_inherited(self) -> bool:
-        """This is also right after a fork in C code, which need not run Python's fork hooks."""
+        """Whether another process opened it. This holds even if a fork ran no Python hooks."""
         return self.process != os.getpid()
 
     def __del__(self, *_: Any) -> None:

@@ -98,7 +98,7 @@ class Connection(sqlite3.Connection):
 
 
 class _MemoryConnection(Connection):
-    """Closing it would erase its store, so it stays open for as long as anything refers to it."""
+    """A store in memory. Closing would erase it, so it stays open while anything refers to it."""
 
     def __del__(self) -> None:
         self.close()  # From Python 3.13, collecting an open connection gives a warning.

@@ -130,17 +130,17 @@ class Sqlite(Engine):
         while True:
             try:
                 with _fork.Uninterrupted(self._resource):
-                    is_settled = self._attempt(jobs, may_wait=time.monotonic() < deadline)
+                    all_have_results = self._attempt(jobs, may_wait=time.monotonic() < deadline)
                 break
             except _Locked:
                 time.sleep(0.001)  # SQLite does not wait for every kind of lock.
-        if not is_settled:
+        if not all_have_results:
             # One session's failure must not be another's, so each job is tried again alone.
             for job in jobs:
                 self._transact([job])
 
     def _attempt(self, jobs: list[Job[Mode]], *, may_wait: bool) -> bool:
-        """Run the jobs in one transaction. Return false if one of several spoilt it for all."""
+        """Run the jobs in one transaction. Return false if one of several failed, undoing all."""
         is_in_job = False
         try:
             db = self._begin(jobs)
@@ -242,7 +242,7 @@ class Sqlite(Engine):
         return db
 
     def _index_small_store(self, db: Connection) -> None:
-        """The store works without this, so a failure must not fail the write that migrated it."""
+        """Index a store that was just migrated. It works without that, so a failure only warns."""
         try:
             db.execute("BEGIN IMMEDIATE")
             with db:

@@ -171,7 +171,7 @@ def _folder_of(store_path: Path) -> Path:
 
 
 def _is_locked(file: Path) -> bool:
-    """Only a missing file or a lock that we could take counts as proof that it is not."""
+    """Say whether a file is locked. It is, unless it is missing or we can take its lock."""
     if inode_at(file) == MISSING:
         return False
     try:
