@@ -67,19 +67,19 @@ class Allocator:
         return len(self._stack)
 
     def part(self, key: Hashable, cause: Cause, *, tool: str = "", excerpt: str = "") -> Part:
-        """Returns the part that has this key, which is created on first use."""
+        """Return the part that has this key, which is created on first use."""
         if key not in self._parts:
             share = Share(cause=cause, session=self._session, tool=tool, excerpt=excerpt)
             self._parts[key] = Part(share)
         return self._parts[key]
 
     def push(self, part: Part, size: int) -> None:
-        """Adds a part to the end of the request, with its size in estimated tokens."""
+        """Add a part to the end of the request, with its size in estimated tokens."""
         self._stack.append((part, size, self._per_token))
         self.size += size
 
     def truncate(self, length: int) -> None:
-        """Pops all but the first `length` parts, and charges each for the calls that carried it."""
+        """Pop all but the first `length` parts, and charge each for the calls that carried it."""
         now = self._per_token
         while len(self._stack) > length:
             part, size, when_pushed = self._stack.pop()
@@ -90,7 +90,7 @@ class Allocator:
             part.cost += size * (now.cost - when_pushed.cost)
 
     def charge(self, row: CallRow, cause: Cause | None = None) -> None:
-        """Divides a call's input among the parts on the stack, or gives it all to `cause`."""
+        """Divide a call's input among the parts on the stack, or give it all to `cause`."""
         tokens = row.usage.input_tokens
         if not (tokens or row.usage.output_tokens or row.cost):
             return  # The provider turned the call away, so it does not count as carrying anything.
@@ -123,7 +123,7 @@ class Allocator:
     def finish(
         self, indexes: Mapping[Hashable, int], anchors: Mapping[Hashable, str]
     ) -> list[Share]:
-        """Returns the shares, in whole numbers that add up exactly to the calls' input and cost.
+        """Return the shares, in whole numbers that add up exactly to the calls' input and cost.
 
         Args:
             indexes: The place in the history of each part that has one, by the part's key.
@@ -147,7 +147,7 @@ class Allocator:
 
 
 def _output_fraction(row: CallRow) -> float:
-    """Estimates the fraction of a call's cost that paid for its output. A row has no rates."""
+    """Estimate the fraction of a call's cost that paid for its output. A row has no rates."""
     usage = row.usage
     if not usage.output_tokens:
         return 0.0
@@ -156,7 +156,7 @@ def _output_fraction(row: CallRow) -> float:
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
-    """Divides `total` into whole numbers, in proportion to `weights`.
+    """Divide `total` into whole numbers, in proportion to `weights`.
 
     Rounding each part alone would not keep the sum. Rounding each running sum does, and it leaves
     every part within one of its exact value. The arithmetic is done in integers, because a total

@@ -89,7 +89,7 @@ class SessionAnalysis:
         self.avoided: int = round(self._avoided)
 
     def tool_call_for(self, index: int) -> ToolCall:
-        """Returns the tool call that the result at `index` in `state.history` answers.
+        """Return the tool call that the result at `index` in `state.history` answers.
 
         Raises:
             IndexError: The history has no such index.
@@ -108,7 +108,7 @@ class SessionAnalysis:
             self.compactions.clear()  # The history has been rewound or replaced.
 
     def _charge_erased(self, rows: Sequence[CallRow]) -> Iterator[Step]:
-        """Charges calls whose content is gone. Only their counts can say what was re-sent."""
+        """Charge calls whose content is gone. Only their counts can say what was re-sent."""
         previous_input = 0
         for row in rows:
             self._allocator.charge(row, Cause.ERASED)
@@ -119,7 +119,7 @@ class SessionAnalysis:
                 previous_input = row.usage.input_tokens or previous_input
 
     def _charge(self, row: CallRow) -> Step:
-        """Charges the call that the entry just folded has opened."""
+        """Charge the call that the entry just folded has opened."""
         if row.purpose == SUMMARY:
             self._allocator.charge(row, Cause.SUMMARY_CALLS)
             return self._step(row, sent_before=0)
@@ -146,7 +146,7 @@ class SessionAnalysis:
         return step
 
     def _step(self, row: CallRow, sent_before: int, marks: tuple[Mark, ...] = ()) -> Step:
-        """Divides a call's input into new, re-sent and cached, and marks a retry or a fallback."""
+        """Divide a call's input into new, re-sent and cached, and mark a retry or a fallback."""
         if row.attempt > 1 and row.fallback == self._last_fallback:
             marks += (Mark.RETRY,)
         if row.fallback:

@@ -41,7 +41,7 @@ class Annotations(Value, frozen=True):
 
 
 def annotations_of(entries: Iterable[r.Entry]) -> Annotations:
-    """Folds a whole journal, and returns its handoffs, decisions and changed arguments.
+    """Fold a whole journal, and return its handoffs, decisions and changed arguments.
 
     Args:
         entries: The journal, from `Store.entries`.
@@ -64,7 +64,7 @@ class AnnotationCollector:
         self._own_call: dict[str, str] = {}
 
     def note(self, entry: r.Entry, before: AgentState, after: AgentState) -> None:
-        """Takes the next entry, with the states before and after it."""
+        """Take the next entry, with the states before and after it."""
         milestones = self._milestones
         new_handoffs = after.handoffs[len(before.handoffs) :]
         match entry.record:
@@ -94,7 +94,7 @@ class AnnotationCollector:
         milestones += [Milestone(position, "handoff", agent) for position, agent in new_handoffs]
 
     def finish(self) -> Annotations:
-        """Returns the annotations of the entries so far."""
+        """Return the annotations of the entries so far."""
         decisions: dict[str, list[StoredDecision]] = {}
         for decision in stored_decisions(self._decision_entries):
             decisions.setdefault(self._own_call[decision.call.id], []).append(decision)

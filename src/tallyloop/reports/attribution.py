@@ -85,7 +85,7 @@ class Explanation(Value, frozen=True):
         return _total_cost(self.cache_misses)
 
     def ranking(self, top: int, skip: int = 0) -> Ranking:
-        """Returns the `top` shares with the most input, and the sums of all the others.
+        """Return the `top` shares with the most input, and the sums of all the others.
 
         Args:
             top: How many shares to list.
@@ -107,7 +107,7 @@ class Explanation(Value, frozen=True):
         return Ranking(tuple(inputs[skip : skip + top]), rest, output)
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns the sums and every share, as `tallyloop explain ID --json` prints them."""
+        """Return the sums and every share, as `tallyloop explain ID --json` prints them."""
         return {
             "session": self.session,
             "usage": self.totals.as_dict(),
@@ -120,7 +120,7 @@ class Explanation(Value, frozen=True):
 
 
 async def explain(store: Store, session: str) -> Explanation:
-    """Works out what caused the tokens and the cost of a session and its sub-agents.
+    """Work out what caused the tokens and the cost of a session and its sub-agents.
 
     It reads their whole journals. It is safe to call while the session is running.
 
@@ -163,7 +163,7 @@ async def explain(store: Store, session: str) -> Explanation:
 async def analyse_sessions(
     store: Store, rows: Sequence[CallRow], even_without_calls: Iterable[str] = ()
 ) -> dict[str, SessionAnalysis]:
-    """Analyses each session that made one of these calls, and charges it only for those."""
+    """Analyse each session that made one of these calls, and charge it only for those."""
     rows_by_session: dict[str, list[CallRow]] = {session: [] for session in even_without_calls}
     for row in rows:
         rows_by_session.setdefault(row.session, []).append(row)

@@ -84,7 +84,7 @@ class CacheMiss(Value, frozen=True):
     cost: int | None
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns the JSON form that `tallyloop explain ID --json` prints."""
+        """Return the JSON form that `tallyloop explain ID --json` prints."""
         return {
             "session": self.session,
             "call": self.call,
@@ -117,7 +117,7 @@ class MissFinder:
         self._models_that_missed_for_no_reason: set[str] = set()
 
     def note(self, record: r.Record) -> None:
-        """Takes note of a record that has just been folded."""
+        """Take note of a record that has just been folded."""
         if isinstance(record, r.CallClosed) and record.used_hosted_tools:
             self._previous = None  # That call's count includes what its provider found.
         elif isinstance(record, r.Cut):
@@ -127,7 +127,7 @@ class MissFinder:
             self._changes.append(record)
 
     def check(self, row: CallRow, state: AgentState, request: Request, new_tokens: int) -> None:
-        """Compares the call of a generation with the one before it.
+        """Compare the call of a generation with the one before it.
 
         Args:
             row: The call's row, as it was closed.
@@ -148,12 +148,12 @@ class MissFinder:
         self._changes = []
 
     def finish(self) -> dict[str, CacheMiss]:
-        """Returns the misses by call, except those of a model that has shown no sign of a cache."""
+        """Return the misses by call, except those of a model that has shown no sign of a cache."""
         uncached = self._models_that_missed_for_no_reason - self._models_with_a_cache
         return {miss.call: miss for model, miss in self._misses if model not in uncached}
 
     def _compare(self, previous: _Call, call: _Call, new_tokens: int) -> None:
-        """Adds a miss if the call read clearly less than it repeated of the previous one."""
+        """Add a miss if the call read clearly less than it repeated of the previous one."""
         row, model = call.row, _spec(call.row)
         rules = cache_rules(f"{row.provider}:{row.served_model or row.model}")
         reusable = min(previous.row.usage.input_tokens, row.usage.input_tokens)
@@ -175,7 +175,7 @@ class MissFinder:
         self._misses.append((model, miss))
 
     def _reasons(self, previous: _Call, call: _Call, lifetime: timedelta) -> dict[MissCause, str]:
-        """Returns each thing that could have caused a miss, in the order of `MissCause`."""
+        """Return each thing that could have caused a miss, in the order of `MissCause`."""
         row = call.row
         reasons = {
             MissCause.MODEL: _model_change(previous.row, row),
@@ -204,7 +204,7 @@ def _tolerance(reusable: int, rules: CacheRules) -> float:
 
 
 def _keeps_messages(previous: _Call, call: _Call) -> bool:
-    """Returns whether a request's history starts with all that the previous one's had."""
+    """Return whether a request's history starts with all that the previous one's had."""
     before = previous.request.messages[len(previous.prefix.examples) :]
     after = call.request.messages[len(call.prefix.examples) :]
     return after[: len(before)] == before
@@ -260,7 +260,7 @@ def _message_changes(records: list[r.Record]) -> dict[MissCause, str]:
 
 
 def _cost(row: CallRow, missed: int) -> int | None:
-    """Returns how much less the call would have cost, had it read `missed` more tokens."""
+    """Return how much less the call would have cost, had it read `missed` more tokens."""
     if row.cost is None:
         return None
     usage = row.usage

@@ -57,7 +57,7 @@ class CapUsage(Value, frozen=True):
 async def cap_usage(
     store: Store, selection: Selection | None = None, *, limit: int, offset: int = 0
 ) -> tuple[int, list[CapUsage]]:
-    """Lists the caps that sessions have run under in each cap's current period.
+    """List the caps that sessions have run under in each cap's current period.
 
     Only sessions that are indexed are looked at, so a store of format 1 has none.
 
@@ -110,7 +110,7 @@ async def cap_usage(
 
 
 def _caps_in_use(db: Transaction, labels: dict[str, str]) -> dict[Allowance, SpendingCap]:
-    """Of the amounts that a value has been allowed for one period, this keeps the latest."""
+    """Return the caps in use. If a value has had several amounts in a period, keep the latest."""
     now = now_ms()
     latest: dict[tuple[str, str, int, int], tuple[Allowance, SpendingCap]] = {}
     for stored, name, value, used_at in db.execute(_CAPS_IN_USE, (now - _LONGEST_PERIOD_MS,)):

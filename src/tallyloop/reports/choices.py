@@ -37,7 +37,7 @@ class FilterChoices(Value, frozen=True):
 async def filter_choices(
     store: Store, selection: Selection | None = None, *, most_calls: int | None = 20_000
 ) -> FilterChoices:
-    """Returns the models, providers, purposes and labels of the latest calls in a range.
+    """Return the models, providers, purposes and labels of the latest calls in a range.
 
     The labels of the latest sessions are included, since a session may have made no call.
 

@@ -85,7 +85,7 @@ _LINES_PER_PIECE = 500
 async def csv_text(
     store: Store, selection: Selection | None = None, by: Sequence[str] = (), *, calls: bool = False
 ) -> AsyncIterator[str]:
-    """Yields a report as CSV with a header, in pieces that can be written out as they come.
+    """Yield a report as CSV with a header, in pieces that can be written out as they come.
 
     There is a line for each call, a line for each group, or else one line for the total. Text that
     a spreadsheet would take for a formula gets a leading apostrophe. A call's start is given in UTC
@@ -145,7 +145,7 @@ async def sessions_csv_text(
     search: str | None = None,
     status: str | None = None,
 ) -> AsyncIterator[str]:
-    """Yields as CSV all the sessions that `find_sessions` finds, oldest first, in pieces.
+    """Yield as CSV all the sessions that `find_sessions` finds, oldest first, in pieces.
 
     A line has the columns of `csv_text` by session, and then the session's parent, status, ending,
     reason, title and last activity. Formulas are made harmless in the same way.
@@ -187,7 +187,7 @@ def _session_line(usage: SessionUsage, zone: tzinfo) -> list[object]:
 
 
 def _estimated_counts(sums: dict[str, Any]) -> dict[str, Any]:
-    """Gives each count of a tally's `estimated_usage` a column of its own."""
+    """Give each count of a tally's `estimated_usage` a column of its own."""
     return {f"estimated_{name}": count for name, count in sums["estimated_usage"].items()}
 
 
@@ -198,7 +198,7 @@ def _to_csv(lines: Iterable[Sequence[object]]) -> str:
 
 
 def _safe_cell(value: object) -> object:
-    """Stops a spreadsheet from running a label or a name, which may come from anyone, as a formula.
+    """Stop a spreadsheet from running a label or a name, which may come from anyone, as a formula.
 
     A leading apostrophe marks a cell as text. Normalising first catches full-width signs too.
     """

@@ -87,7 +87,7 @@ async def find_sessions(
     limit: int,
     offset: int = 0,
 ) -> FoundSessions:
-    """Returns one page of the sessions within a selection, including those that made no call.
+    """Return one page of the sessions within a selection, including those that made no call.
 
     A session is within the selection if it made a selected call, or else if it has the selection's
     labels and was last active in its range. Sub-agents count towards their root. They have lines
@@ -135,7 +135,7 @@ async def find_sessions(
 async def every_session(
     store: Store, selection: Selection | None, search: str | None, status: str | None
 ) -> AsyncIterator[list[SessionUsage]]:
-    """Yields all that `find_sessions` finds, in batches that each have a snapshot of their own.
+    """Yield all that `find_sessions` finds, in batches that each have a snapshot of their own.
 
     They come in the order in which they were made. In any order that activity changes, a session
     could pass from a batch that is still to come into one that has been read.
@@ -162,7 +162,7 @@ async def every_session(
 async def count_sessions(
     store: Store, selection: Selection | None = None, *, status: str | None = None
 ) -> int:
-    """Counts the sessions that `find_sessions` lists with no search. It takes the same arguments.
+    """Count the sessions that `find_sessions` lists with no search. It takes the same arguments.
 
     Raises:
         ConfigError: There is no such status.
@@ -181,7 +181,7 @@ async def count_sessions(
 
 
 async def runs_without_calls(store: Store, selection: Selection | None = None) -> int:
-    """Counts the runs that ended before they called a model, as when a spending cap refused them.
+    """Count the runs that ended before they called a model, as when a spending cap refused them.
 
     None of them succeeded, and no `Tally` includes them. A submitted input that failed before its
     run began counts too, at the time that it was submitted. Sub-agents' runs are left out. In a
@@ -212,7 +212,7 @@ async def runs_without_calls(store: Store, selection: Selection | None = None) -
 
 
 def _count_unstarted(db: Transaction, selection: Selection) -> int:
-    """Counts the submissions that failed to start. Only their ids say when they were made."""
+    """Count the submissions that failed to start. Only their ids say when they were made."""
     labels = "m.labels" if db.format >= index.FIRST_FORMAT else "'{}'"
     failed = (
         f"SELECT m.id, s.id AS session, {labels} AS labels FROM submissions m "
@@ -258,7 +258,7 @@ class _Finder:
             self._wanted = wanted.where(Clause(f"s.id IN ({FAMILY})", (selection.session,)))
 
     def within(self, order: str, limit: int | None) -> Iterator[listing.Match]:
-        """Yields the first sessions in this order."""
+        """Yield the first sessions in this order."""
         selection, wanted = self._selection, self._wanted
         if order in _SUMS:
             total = self._from_calls(_SUMS[order], selection)
@@ -274,7 +274,7 @@ class _Finder:
         return self._merged([by_activity, by_calls], limit)
 
     def count_outside(self) -> int:
-        """Counts the sessions that only the range of time keeps out."""
+        """Count the sessions that only the range of time keeps out."""
         selection, wanted = self._selection, self._wanted
         if not (selection.since or selection.until):
             return 0
@@ -296,7 +296,7 @@ class _Finder:
     def _merged(
         self, filters: Sequence[SessionFilter], limit: int | None
     ) -> Iterator[listing.Match]:
-        """Yields the first sessions that pass any of the filters, each of them once."""
+        """Yield the first sessions that pass any of the filters, each of them once."""
         if also := _ALSO_FINDS.get(self._wanted.status):
             filters = [*filters, *(each._replace(status=also) for each in filters)]
         lists = [listing.matches(self._engine, each, limit, None, self._db) for each in filters]
@@ -317,7 +317,7 @@ class _Finder:
         return Clause(f"{may_have} AND {found}", (to_ms(selection.since), *calls.parameters))
 
     def _from_calls(self, columns: str, selection: Selection, session: str = "s.id") -> Clause:
-        """Returns a query of the selected calls that count towards one session."""
+        """Return a query of the selected calls that count towards one session."""
         condition, parameters = where(self._db, replace(selection, session=None))
         query = _OWN_CALLS if selection.session else _FAMILY_CALLS
         sql = query.format(columns=columns, session=session, condition=condition)

@@ -14,7 +14,7 @@ _TOOL_NAME_CHARS = 64
 
 
 def format_cost(cost: int | None) -> str:
-    """Writes a cost in rounded US dollars, such as "$1,204.50" or "$0.0042".
+    """Write a cost in rounded US dollars, such as "$1,204.50" or "$0.0042".
 
     A dollar or more is shown to the cent. A smaller cost gets three to six decimal places, so that
     two small costs can be told apart, and a cost above zero is never shown as zero. A half is
@@ -39,7 +39,7 @@ def format_cost(cost: int | None) -> str:
 
 
 def format_percent(part: int | None, whole: int | None) -> str:
-    """Writes `part` as a whole percentage of `whole`, such as "42%".
+    """Write `part` as a whole percentage of `whole`, such as "42%".
 
     Rounding never turns something into nothing or into everything: those cases are shown as "<1%"
     and ">99%". The result is "-" if either number is None, or if `whole` is zero.
@@ -55,7 +55,7 @@ def format_percent(part: int | None, whole: int | None) -> str:
 
 
 def format_short(count: int) -> str:
-    """Writes a count in full below 100,000, and from there up to three digits, such as "1.25M"."""
+    """Write a count in full below 100,000, and from there up to three digits, such as "1.25M"."""
     if count < 100_000:
         return f"{count:,}"
     step = 10 ** (len(str(count)) - 3)
@@ -65,7 +65,7 @@ def format_short(count: int) -> str:
 
 
 def format_count(count: int, noun: str) -> str:
-    """Writes a count and what it counts, such as "1 call" or "1,200 calls".
+    """Write a count and what it counts, such as "1 call" or "1,200 calls".
 
     Args:
         count: How many there are.
@@ -77,7 +77,7 @@ def format_count(count: int, noun: str) -> str:
 
 
 def format_decision(decision: StoredDecision) -> str:
-    """Writes a decision on one line and without its time, such as "approved by ann"."""
+    """Write a decision on one line and without its time, such as "approved by ann"."""
     text = _VERDICTS.get(decision.verdict, decision.verdict)
     if decision.arguments not in (None, decision.call.arguments):
         text += " with other arguments"
@@ -87,7 +87,7 @@ def format_decision(decision: StoredDecision) -> str:
 
 
 def format_arguments(call: ToolCall) -> str:
-    """Writes a tool call's arguments as compact JSON, or as the model sent them if unparsable."""
+    """Write a tool call's arguments as compact JSON, or as the model sent them if unparsable."""
     if call.arguments is None:
         return call.raw_arguments
     return codec.dumps(call.arguments).decode()

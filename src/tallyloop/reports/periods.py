@@ -14,12 +14,12 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def start_of_day(day: date, zone: tzinfo) -> datetime:
-    """Returns a day's midnight in UTC. If the clocks skip it, that is the moment when they do."""
+    """Return a day's midnight in UTC. If the clocks skip it, that is the moment when they do."""
     return datetime.combine(day, time(), zone).astimezone(UTC)
 
 
 def period_of(moment: datetime, unit: Unit, zone: tzinfo) -> tuple[datetime, datetime]:
-    """Returns the start and the end, in UTC, of the period that contains `moment`."""
+    """Return the start and the end, in UTC, of the period that contains `moment`."""
     local = moment.astimezone(zone)
     if unit == "minute":
         start = local.replace(second=0, microsecond=0).astimezone(UTC)
@@ -50,7 +50,7 @@ def period_of(moment: datetime, unit: Unit, zone: tzinfo) -> tuple[datetime, dat
 def periods(
     since: datetime, until: datetime, unit: Unit, zone: tzinfo
 ) -> Iterator[tuple[datetime, datetime]]:
-    """Yields consecutive periods that cover the range exactly. The outer two may be partial."""
+    """Yield consecutive periods that cover the range exactly. The outer two may be partial."""
     start = since
     while start < until:
         _, end = period_of(start, unit, zone)
@@ -60,7 +60,7 @@ def periods(
 
 
 def unit_for(span: timedelta) -> Unit:
-    """Returns the finest unit that divides `span` into few enough bars for a readable chart."""
+    """Return the finest unit that divides `span` into few enough bars for a readable chart."""
     if span <= timedelta(hours=3):
         return "minute"
     if span <= timedelta(days=4):
@@ -73,10 +73,10 @@ def unit_for(span: timedelta) -> Unit:
 
 
 def to_ms(moment: datetime) -> int:
-    """Returns Unix milliseconds, rounded up so that stored times compare as with `moment`."""
+    """Return Unix milliseconds, rounded up so that stored times compare as with `moment`."""
     return -((EPOCH - moment) // timedelta(milliseconds=1))
 
 
 def from_ms(unix_ms: int) -> datetime:
-    """Returns the moment, in UTC, of a stored time."""
+    """Return the moment, in UTC, of a stored time."""
     return EPOCH + timedelta(milliseconds=unix_ms)

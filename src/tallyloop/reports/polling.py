@@ -9,7 +9,7 @@ from tallyloop.store.store import read_internal
 
 
 async def change_marker(store: Store, session: str | None = None) -> str:
-    """Returns a short text that changes whenever the store's sessions do.
+    """Return a short text that changes whenever the store's sessions do.
 
     It also changes when a process dies while it holds a session. Compare it with an earlier one to
     learn whether a report is out of date. Read it before the report, so that no change between the
@@ -26,7 +26,7 @@ async def change_marker(store: Store, session: str | None = None) -> str:
     parameters = [session] if session else []
 
     def count_held(db: Database) -> int:
-        """A process that is killed writes nothing, so each holder is looked for, once."""
+        """Count the held sessions. A killed process writes nothing, so each holder is checked."""
         holders = db.execute(
             f"SELECT {db.live_holder}, min(id), count(*) FROM sessions s "
             f"WHERE s.holder IS NOT NULL AND {condition} GROUP BY 1",
@@ -35,7 +35,7 @@ async def change_marker(store: Store, session: str | None = None) -> str:
         return sum(count for _, one_session, count in holders if store.is_held(db, one_session))
 
     def count_submissions(db: Database, which: str) -> int:
-        """An input that is queued, or fails before its run, changes no session's row."""
+        """Count these submissions, which can come and go without changing a session's row."""
         counting = f"SELECT count(*) FROM submissions m WHERE {which}"
         if session:
             counting += f" AND m.session IN (SELECT key FROM sessions WHERE {condition})"
@@ -57,7 +57,7 @@ async def change_marker(store: Store, session: str | None = None) -> str:
 
 
 async def has_calls(store: Store) -> bool:
-    """Returns whether the ledger has any call at all, without counting them.
+    """Return whether the ledger has any call at all, without counting them.
 
     Raises:
         StoreError: The store cannot be read.
@@ -69,7 +69,7 @@ async def has_calls(store: Store) -> bool:
 
 
 async def has_sessions(store: Store) -> bool:
-    """Returns whether any session has a record, a call or a submitted input.
+    """Return whether any session has a record, a call or a submitted input.
 
     Raises:
         StoreError: The store cannot be read.

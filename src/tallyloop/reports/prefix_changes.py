@@ -12,7 +12,7 @@ _NAME_CHARS = 64
 
 
 def system_change(before: str, after: str) -> str:
-    """Returns where the system text first differs, with a little of both texts from there."""
+    """Return where the system text first differs, with a little of both texts from there."""
     line, column = first_difference(before, after)
     old, new = _quoted(before, line, column), _quoted(after, line, column)
     if old == new:  # One text ends with this line, and the other goes on.
@@ -21,7 +21,7 @@ def system_change(before: str, after: str) -> str:
 
 
 def _quoted(text: str, line: int, column: int, lines: int = 1) -> str:
-    """Returns the text around a place, from that line alone or from so many lines."""
+    """Return the text around a place, from that line alone or from so many lines."""
     passage = "\\n".join(text.split("\n")[line - 1 : line - 1 + lines])
     start = max(column - 1 - _CHARS_BEFORE, 0)
     end = start + _CHARS_SHOWN
@@ -31,7 +31,7 @@ def _quoted(text: str, line: int, column: int, lines: int = 1) -> str:
 
 
 def tool_change(before: PromptPrefix, after: PromptPrefix) -> str:
-    """Returns how the tools differ in what a model is sent of them, or "" if they do not."""
+    """Return how the tools differ in what a model is sent of them, or "" if they do not."""
     old, new = _as_sent(before.tools), _as_sent(after.tools)
     names_by_change = {
         "added": [name for name in new if name not in old],

@@ -59,7 +59,7 @@ class Breakdown(Value, frozen=True):
     total: Tally
 
     def as_dicts(self) -> list[dict[str, Any]]:
-        """Returns a dict for each group: its key by dimension, then the fields of its tally.
+        """Return a dict for each group: its key by dimension, then the fields of its tally.
 
         This is what `tallyloop usage --by ... --json` prints.
         """
@@ -98,7 +98,7 @@ class Series(Value, frozen=True):
 
 
 async def total(store: Store, selection: Selection | None = None) -> Tally:
-    """Adds up the selected calls.
+    """Add up the selected calls.
 
     Args:
         store: The store to read.
@@ -119,7 +119,7 @@ async def total(store: Store, selection: Selection | None = None) -> Tally:
 async def breakdown(
     store: Store, by: str | Sequence[str], selection: Selection | None = None
 ) -> Breakdown:
-    """Adds up the selected calls in groups.
+    """Add up the selected calls in groups.
 
     Args:
         store: The store to read.
@@ -161,7 +161,7 @@ async def breakdown(
 
 
 async def series(store: Store, selection: Selection | None = None) -> Series:
-    """Adds up the selected calls over time, in the unit that suits the length of the range.
+    """Add up the selected calls over time, in the unit that suits the length of the range.
 
     Args:
         store: The store to read.
@@ -177,7 +177,7 @@ async def series(store: Store, selection: Selection | None = None) -> Series:
 
 
 async def calls(store: Store, selection: Selection | None = None) -> AsyncIterator[CallRow]:
-    """Yields the ledger's rows for the selected calls, oldest first.
+    """Yield the ledger's rows for the selected calls, oldest first.
 
     They are read in batches, so any number can be listed. Each batch is from its own snapshot.
 
@@ -201,7 +201,7 @@ def _sum(tallies: Iterable[Tally]) -> Tally:
 
 
 def _parse_dimension(name: str) -> str:
-    """Returns one of `DIMENSIONS`, or else takes the name for a label's and returns label:NAME."""
+    """Return one of `DIMENSIONS`, or else take the name for a label's and return label:NAME."""
     if name.strip().lower() in DIMENSIONS:
         return name.strip().lower()
     label = name.removeprefix(_LABEL_PREFIX)
@@ -210,7 +210,7 @@ def _parse_dimension(name: str) -> str:
 
 
 def _agent_is_a_label(selection: Selection, db: Transaction) -> bool:
-    """Returns whether the calls name their agent with a label, and not with a configuration."""
+    """Return whether the calls name their agent with a label, and not with a configuration."""
     condition, parameters = where(db, selection)
     column = ledger.select_list(db, ["agent"])
     query = f"SELECT count({column}), count({db.label()}) FROM ledger WHERE {condition}"
@@ -227,7 +227,7 @@ def _read_total(db: Transaction, selection: Selection) -> Tally:
 
 
 def _read_groups(db: Transaction, by: tuple[str, ...], selection: Selection) -> Iterator[Group]:
-    """Groups by day or month with one query for each, and by the other dimensions in SQL."""
+    """Group by day or month with one query for each, and by the other dimensions in SQL."""
     sql_dimensions = [dimension for dimension in by if dimension not in ("day", "month")]
     columns = []
     label_names = []  # the parameters of the columns that are labels
@@ -268,7 +268,7 @@ def _read_groups(db: Transaction, by: tuple[str, ...], selection: Selection) -> 
 
 
 def _periods_with_calls(db: Transaction, selection: Selection, unit: Unit) -> Iterator[Selection]:
-    """Splits a selection into one for each day or month in which it has calls.
+    """Split a selection into one for each day or month in which it has calls.
 
     Each is a range of the index on time, so nothing is sorted by time and SQL needs no calendar.
     """
@@ -283,7 +283,7 @@ def _periods_with_calls(db: Transaction, selection: Selection, unit: Unit) -> It
 
 
 def _split(selection: Selection, at: datetime) -> tuple[Selection, Selection | None]:
-    """Returns the selection before a moment, and what is left of it from then on, if anything."""
+    """Return the selection before a moment, and what is left of it from then on, if anything."""
     if selection.until and selection.until <= at:
         return selection, None
     return replace(selection, until=at), replace(selection, since=at)
@@ -292,7 +292,7 @@ def _split(selection: Selection, at: datetime) -> tuple[Selection, Selection | N
 def _start_of_call(
     db: Transaction, selection: Selection, order: Literal["ASC", "DESC"], skip: int = 0
 ) -> datetime | None:
-    """Returns when the first or the last selected call started, after passing over `skip`."""
+    """Return when the first or the last selected call started, after passing over `skip`."""
     condition, parameters = where(db, selection)
     query = f"SELECT started_at FROM ledger WHERE {condition} ORDER BY 1 {order} LIMIT 1 OFFSET ?"
     row = db.execute(query, (*parameters, skip)).fetchone()
@@ -319,7 +319,7 @@ def _read_series(db: Transaction, selection: Selection) -> Series:
 
 
 def _read_batch(db: Transaction, selection: Selection) -> tuple[list[CallRow], Selection | None]:
-    """Returns the oldest rows, and the selection of the rest, if there may be more.
+    """Return the oldest rows, and the selection of the rest, if there may be more.
 
     A batch ends between two milliseconds, so calls that started together are never separated.
     """

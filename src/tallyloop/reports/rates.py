@@ -9,7 +9,7 @@ TYPICAL_RATIOS = Price(input=1, output=5, cache_read="0.1", cache_write="1.25")
 
 
 def cost_with_usage(row: CallRow, usage: Usage) -> int:
-    """Returns the row's cost, scaled by how `usage` compares with its own.
+    """Return the row's cost, scaled by how `usage` compares with its own.
 
     The comparison is at the model's published rates, or at typical ones if it has none. This blocks
     until the published prices are loaded.

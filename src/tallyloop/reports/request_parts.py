@@ -59,7 +59,7 @@ class _Sizes:
         return self._measured[id(message)][1]
 
     def of_history(self, history: History) -> int:
-        """Returns the size of the whole history. If it has only grown, only the rest is added."""
+        """Return the size of the whole history. If it has only grown, only the rest is added."""
         known = len(self._history)
         if known > len(history) or (known and history[known - 1] is not self._history[-1]):
             self._history = []
@@ -101,13 +101,13 @@ class RequestParts:
         self._unsent: dict[int, tuple[Part, int]] = {}
 
     def add_cut(self, cut: Cut, history: History) -> None:
-        """Notes a cut that was just made to a message of the history."""
+        """Note a cut that was just made to a message of the history."""
         original = history[cut.index]
         self._cut_originals.append(original)
         self.cuts[id(original)] = cut
 
     def update(self, state: AgentState, model: str) -> Request:
-        """Makes the stack equal to the request that `model` is sent in `state`, and returns it."""
+        """Make the stack equal to the request that `model` is sent in `state`, and return it."""
         if model not in self._sizes_by_model:
             self._sizes_by_model[model] = _Sizes(model)
         sizes = self._sizes_by_model[model]
@@ -139,17 +139,17 @@ class RequestParts:
         return request
 
     def mark_sent(self) -> None:
-        """Notes that the provider took the current request as input."""
+        """Note that the provider took the current request as input."""
         self._sent.update(part for part, _ in self._unsent.values())
         self._unsent = {}
         self.only_grew = True
 
     def resent_size(self) -> int:
-        """Returns the estimated tokens of the request's parts that an earlier call carried."""
+        """Return the estimated tokens of the request's parts that an earlier call carried."""
         return self._allocator.size - sum(size for _, size in self._unsent.values())
 
     def avoided_size(self, state: AgentState, model: str) -> int:
-        """Returns the estimated tokens that cuts and compaction kept out of the request.
+        """Return the estimated tokens that cuts and compaction kept out of the request.
 
         Refused inputs, filtered messages and dropped opaque data are missing for other reasons.
         """
@@ -160,7 +160,7 @@ class RequestParts:
         return max(uncut - carried, 0)
 
     def _start_again(self, prefix: PromptPrefix, counter: TokenCounter) -> None:
-        """Empties the stack, and pushes the parts of a prompt prefix."""
+        """Empty the stack, and push the parts of a prompt prefix."""
         self.only_grew = False
         self._messages = ()
         self._opaque_dropped = {}
@@ -193,7 +193,7 @@ class RequestParts:
     def _prefix_parts(
         self, prefix: PromptPrefix, counter: TokenCounter
     ) -> Iterator[tuple[Part, int]]:
-        """Yields the system prompt, each tool's schema and the examples, each with its size."""
+        """Yield the system prompt, each tool's schema and the examples, each with its size."""
         if prefix.system:
             part = self._allocator.part(
                 ("system", prefix.system),
@@ -214,7 +214,7 @@ class RequestParts:
             yield part, sum(map(counter.size_of, prefix.examples))
 
     def _message_part(self, message: Message, index: int | None, history: History) -> Part:
-        """Returns the part for an uncut message, whose key is the message's `id()`."""
+        """Return the part for an uncut message, whose key is the message's `id()`."""
         text = message.text
         tool = ""
         if isinstance(message, ToolResult):
@@ -244,7 +244,7 @@ class RequestParts:
 
 
 def _locate(messages: Sequence[Message], start: int, state: AgentState) -> list[int | None]:
-    """Returns the place in the history of each of a request's messages from `start` on.
+    """Return the place in the history of each of a request's messages from `start` on.
 
     Usually those are just the history's last messages, which is quick to confirm. Otherwise, as
     after a compaction, the view is asked, and it walks the whole history.
@@ -260,21 +260,21 @@ def _locate(messages: Sequence[Message], start: int, state: AgentState) -> list[
 
 
 def _lost_opaque_data(sent: Message, original: Message) -> bool:
-    """Returns whether a reply was sent without its `origin`, and so without its opaque data."""
+    """Return whether a reply was sent without its `origin`, and so without its opaque data."""
     if isinstance(sent, AssistantMessage) and isinstance(original, AssistantMessage):
         return sent.origin != original.origin
     return False
 
 
 def _common_length(one: Sequence[Message], other: Sequence[Message]) -> int:
-    """Returns how many messages at the start of both sequences are the same objects."""
+    """Return how many messages at the start of both sequences are the same objects."""
     # This runs over the whole request at every call, so the loop is left to itertools.
     places_that_differ = compress(count(), map(is_not, one, other))
     return next(places_that_differ, min(len(one), len(other)))
 
 
 def find_tool_call(history: History, index: int) -> ToolCall:
-    """Returns the call that the tool result at `index` answers.
+    """Return the call that the tool result at `index` answers.
 
     Raises:
         ValueError: The message at `index` is not a tool result.

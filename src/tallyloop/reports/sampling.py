@@ -55,12 +55,12 @@ class _Point(NamedTuple):
 
 
 def weight_of(input_tokens: int, cost: int | None, total: Tally) -> float:
-    """Returns the weight of some of the calls that add up to `total`."""
+    """Return the weight of some of the calls that add up to `total`."""
     return input_tokens / (total.usage.input_tokens or 1) + (cost or 0) / (total.cost or 1)
 
 
 def sample_sessions(db: Transaction, selection: Selection, *, full_total: bool) -> Sample:
-    """Adds up the selected calls, and chooses sessions. The same ledger gives the same choice."""
+    """Add up the selected calls, and choose sessions. The same ledger gives the same choice."""
     condition, parameters = where(db, replace(selection, since=None, until=None))
     in_slice = f"FROM ledger WHERE started_at >= ? AND started_at < ? AND {condition}"
     summing = f"SELECT {sum_columns(db) if full_total else input_and_cost_columns()} {in_slice}"
@@ -93,7 +93,7 @@ def sample_sessions(db: Transaction, selection: Selection, *, full_total: bool) 
 
 
 def _points(all_weight: float, draws: int) -> deque[_Point]:
-    """Returns the points of all the draws, in order of position."""
+    """Return the points of all the draws, in order of position."""
     chance = Random(0)  # With a fixed seed, a page's figures stay still while the ledger does.
     stretch = all_weight / POINTS
     points = [
@@ -105,7 +105,7 @@ def _points(all_weight: float, draws: int) -> deque[_Point]:
 
 
 def _as_many_as_can_be_read(db: Transaction, draws: Sequence[Counter[str]]) -> Counter[str]:
-    """Adds up the first draw and as many more as there is time for. Long sessions leave little."""
+    """Add up the first draw and as many more as there is time for. Long sessions leave little."""
     counting = "SELECT count(*) FROM ledger WHERE session = ?"
     chosen = draws[0]
     calls: dict[str, int] = {}
@@ -119,7 +119,7 @@ def _as_many_as_can_be_read(db: Transaction, draws: Sequence[Counter[str]]) -> C
 
 
 def _slices(db: Transaction, selection: Selection) -> Iterator[tuple[int, int]]:
-    """Splits the range into parts with equally many calls, using only the index on time."""
+    """Split the range into parts with equally many calls, using only the index on time."""
     start = to_ms(selection.since) if selection.since else 0
     end = to_ms(selection.until) if selection.until else NEVER
     counting = "SELECT count(*) FROM ledger WHERE started_at >= ? AND started_at < ?"

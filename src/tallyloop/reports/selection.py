@@ -86,7 +86,7 @@ class Selection(Value, frozen=True, kw_only=True):
         now: datetime | None = None,
         **exact: str | None,
     ) -> Self:
-        """Makes a selection from text, as it is typed in a command or a URL.
+        """Make a selection from text, as it is typed in a command or a URL.
 
         A time is a day ("2026-03-31", "31 Mar 2026", "today", "yesterday"), a day and a time
         ("2026-03-31 14:00", with or without an offset), "now", a time ago ("90m", "7d"), or a
@@ -116,7 +116,7 @@ class Selection(Value, frozen=True, kw_only=True):
 
 
 def format_label(name: str, value: str) -> str:
-    """Writes a label as the "NAME=VALUE" that `Selection.parse` reads.
+    """Write a label as the "NAME=VALUE" that `Selection.parse` reads.
 
     If the name has an "=", the text starts with one too, and each "=" and backslash in the name
     gets a backslash before it.
@@ -128,7 +128,7 @@ def format_label(name: str, value: str) -> str:
 
 
 def _split_label(text: str) -> tuple[str, str]:
-    """Returns the name and the value that `format_label` was given."""
+    """Return the name and the value that `format_label` was given."""
     if escaped := _ESCAPED_LABEL.fullmatch(text):
         return re.sub(r"\\(.)", r"\1", escaped["name"]), escaped["value"]
     name, equals, value = text.partition("=")

@@ -70,7 +70,7 @@ async def ranked_sessions(
     limit: int,
     offset: int = 0,
 ) -> list[SessionUsage]:
-    """Returns one page of the sessions that have selected calls, each with the sum of those calls.
+    """Return one page of the sessions that have selected calls, each with the sum of those calls.
 
     Args:
         store: The store to read.
@@ -103,7 +103,7 @@ async def ranked_sessions(
 async def latest_sessions(
     store: Store, selection: Selection | None = None, *, limit: int
 ) -> list[SessionUsage]:
-    """Returns the sessions that made the latest of the selected calls, the most recent first.
+    """Return the sessions that made the latest of the selected calls, the most recent first.
 
     This is a quicker `ranked_sessions(order="recent")` for a large ledger. It looks for sessions
     only among the last 5,000 selected calls, though each sum still covers the whole selection.
@@ -143,7 +143,7 @@ async def latest_sessions(
 
 
 async def paused_sessions(store: Store, *, limit: int) -> tuple[int, list[SessionHeading]]:
-    """Finds the sessions that wait for somebody, such as for an approval. Sub-agents are left out.
+    """Find the sessions that wait for somebody, such as for an approval. Sub-agents are left out.
 
     Args:
         store: The store to read.
@@ -169,7 +169,7 @@ async def paused_sessions(store: Store, *, limit: int) -> tuple[int, list[Sessio
 
 
 async def session_headings(store: Store, ids: Sequence[str]) -> dict[str, SessionHeading]:
-    """Returns the heading of each of these sessions, by id.
+    """Return the heading of each of these sessions, by id.
 
     An id that the store does not have gets the heading of an empty session.
 

@@ -72,7 +72,7 @@ class Share(Value, frozen=True, kw_only=True):
         return _TITLES[self.cause].format(self.tool)
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns the fields but `anchor`, for JSON. The cost is decimal text under `cost_usd`."""
+        """Return the fields but `anchor`, for JSON. The cost is decimal text under `cost_usd`."""
         fields = asdict(self)
         del fields["anchor"]
         fields["cost_usd"] = usd_text(fields.pop("cost"))

@@ -45,12 +45,12 @@ SUM_NAMES = (*_SUMS_BY_NAME, "billed_calls", "billed_cost", "searches")
 
 
 def sum_columns(db: Transaction) -> str:
-    """Returns the SQL that selects the sums of a tally."""
+    """Return the SQL that selects the sums of a tally."""
     return f"{_SUMS}, {billed_sums(db)}"
 
 
 def input_and_cost_columns() -> str:
-    """Returns SQL like `sum_columns` that takes half the time, and gives zero for most sums.
+    """Return SQL like `sum_columns` that takes half the time, and gives zero for most sums.
 
     It keeps the calls, their input and their cost, with how many are estimated or unpriced.
     """
@@ -62,7 +62,7 @@ def input_and_cost_columns() -> str:
 
 
 def tally_of(columns: Sequence[Any]) -> Tally:
-    """Makes a tally from the `sum_columns`. In SQL, a sum of no rows is null."""
+    """Make a tally from the `sum_columns`. In SQL, a sum of no rows is null."""
     sums = dict(zip(SUM_NAMES, columns, strict=True))
     return Tally(
         calls=sums["calls"],
@@ -86,7 +86,7 @@ def tally_of(columns: Sequence[Any]) -> Tally:
 
 
 def where(db: Database, selection: Selection) -> tuple[str, list[Any]]:
-    """Returns a condition on the ledger, and its parameters. No user's text enters the SQL."""
+    """Return a condition on the ledger, and its parameters. No user's text enters the SQL."""
     conditions: list[str] = []
     parameters: list[Any] = []
 
@@ -112,7 +112,7 @@ def where(db: Database, selection: Selection) -> tuple[str, list[Any]]:
 
 
 def session_column(selection: Selection) -> str:
-    """Returns the column to group sessions by.
+    """Return the column to group sessions by.
 
     Sub-agents count towards their root, unless the report is about that one session.
     """
@@ -120,13 +120,13 @@ def session_column(selection: Selection) -> str:
 
 
 def require_store(store: object) -> None:
-    """Raises `ConfigError` if a report has been given a store's path, or anything but a store."""
+    """Raise `ConfigError` if a report has been given a store's path, or anything but a store."""
     if not isinstance(store, Store):
         raise ConfigError("A report needs a Store. Open a path or a URL with open_store.")
 
 
 async def checked_selection(store: Store, selection: Selection | None) -> Selection:
-    """Returns the selection, or one of every call, after checking that its session exists.
+    """Return the selection, or one of every call, after checking that its session exists.
 
     A mistyped session is an error, whereas a mistyped model only gives an empty report.
     """

@@ -45,19 +45,19 @@ class Tally(Totals, frozen=True):
         return self.usage.input_tokens + self.usage.output_tokens
 
     def merged(self, other: "Tally") -> "Tally":
-        """Returns the sum of two tallies. Unlike `+`, it keeps the fields that `Totals` lacks."""
+        """Return the sum of two tallies. Unlike `+`, it keeps the fields that `Totals` lacks."""
         theirs = asdict(other)
         return Tally(**{name: add_known(ours, theirs[name]) for name, ours in asdict(self).items()})
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns the fields as `tallyloop usage --json` prints them, costs as decimal text."""
+        """Return the fields as `tallyloop usage --json` prints them, costs as decimal text."""
         fields = super().as_dict()
         fields["failed_cost_usd"] = usd_text(fields.pop("failed_cost"))
         return fields
 
 
 def add_known(one: Any, other: Any) -> Any:
-    """Adds two figures, where None means unknown. The sum is unknown only if both are."""
+    """Add two figures, where None means unknown. The sum is unknown only if both are."""
     if one is None:
         return other
     if other is None:

@@ -69,7 +69,7 @@ class TimelineBuilder:
         self._milestones: list[tuple[int, EventItem]] = []
 
     def note(self, entry: r.Entry, before: AgentState, after: AgentState) -> None:
-        """Takes the next entry, with the states before and after it."""
+        """Take the next entry, with the states before and after it."""
         match record := entry.record:
             case r.CallOpened():
                 self._open_call(entry, record)
@@ -120,7 +120,7 @@ class TimelineBuilder:
             self._is_resting = False
 
     def _note_event(self, entry: r.Entry, before: AgentState) -> None:
-        """Takes an entry that changes no message. A kind that is not named here is just added."""
+        """Take an entry that changes no message. A kind that is not named here is just added."""
         history = self.timeline.history
         match entry.record:
             case r.Cut(index=index):
@@ -156,13 +156,13 @@ class TimelineBuilder:
                 self._add_event(entry)
 
     def _under_way(self, state: AgentState) -> list[TimelineItem]:
-        """Returns the model call or the tool calls that have started and not ended."""
+        """Return the model call or the tool calls that have started and not ended."""
         if state.open_call:
             return [self.timeline.calls[state.open_call.id]]
         return [self._tools[call] for call, slot in state.batch.items() if slot.running]
 
     def _put_off(self, entry: r.Entry, items: list[TimelineItem]) -> None:
-        """Notes that these calls, though recorded as starting, did not start."""
+        """Note that these calls, though recorded as starting, did not start."""
         if items:
             self._add_event(entry, about=items)
         for item in items:
@@ -170,7 +170,7 @@ class TimelineBuilder:
                 item.updates.append(entry)
 
     def _lasting(self, name: str) -> str:
-        """Returns an anchor that is `name` itself only the first time."""
+        """Return an anchor that is `name` itself only the first time."""
         earlier = self._uses[name]
         self._uses[name] += 1
         return f"{name}r{earlier}" if earlier else name
@@ -234,7 +234,7 @@ class TimelineBuilder:
         return item
 
     def _add_messages(self, entry: r.Entry, messages: Sequence[Message], start: int = 0) -> None:
-        """Adds the messages from `start` on, of a list in which every tool call has its result."""
+        """Add the messages from `start` on, of a list in which every tool call has its result."""
         calls: dict[str, ToolCall] = {}
         for place, message in enumerate(messages):
             if isinstance(message, AssistantMessage):
@@ -244,7 +244,7 @@ class TimelineBuilder:
                 self._add_message(entry, message, call)
 
     def _add_notice(self, entry: r.Entry, before: AgentState, after: AgentState) -> None:
-        """Adds a notice, which the fold has appended to a message or made a message of."""
+        """Add a notice, which the fold has appended to a message or made a message of."""
         if len(after.history) > len(before.history):
             self._amended.append(after.history[-1])
             self._add_message(entry, after.history[-1])
@@ -260,7 +260,7 @@ class TimelineBuilder:
     def _remove_from(
         self, index: int, entry: r.Entry, before: AgentState, after: AgentState
     ) -> None:
-        """Adds an event that removes the messages from `index` on, and what followed from them."""
+        """Add an event that removes the messages from `index` on, and what followed from them."""
         removed = self.timeline.history[index:]
         del self.timeline.history[index:]
         event = self._add_event(entry, about=removed)
@@ -275,7 +275,7 @@ class TimelineBuilder:
     def _replace(
         self, entry: r.Entry, history: Sequence[Message], before: AgentState, after: AgentState
     ) -> None:
-        """Replaces the history. The messages that both begin with keep their items."""
+        """Replace the history. The messages that both begin with keep their items."""
         same = 0
         for item, old, new in zip(self.timeline.history, before.history, history, strict=False):
             if old != new:
@@ -287,7 +287,7 @@ class TimelineBuilder:
         self._add_messages(entry, history, start=same)
 
     def _inherit(self, entry: r.Entry, record: r.Forked) -> None:
-        """Adds what a fork was given, with each handoff in its place, and then the fork itself."""
+        """Add what a fork was given, with each handoff in its place, and then the fork itself."""
         self._change_prefix(entry, record.prefix, PromptPrefix())
         start = 0
         for position, agent in record.handoffs:

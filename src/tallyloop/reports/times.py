@@ -34,7 +34,7 @@ _DAY_PAST_A_MONTH = re.compile(r"\b(?:29|30|31)\b")
 
 
 def parse_zone(name: str) -> tzinfo:
-    """Returns the zone with this IANA name, whatever its case. An empty name means UTC."""
+    """Return the zone with this IANA name, whatever its case. An empty name means UTC."""
     key = name.strip().lower().replace(" ", "_")
     if key in ("", "utc", "z"):
         return UTC
@@ -47,12 +47,12 @@ def parse_zone(name: str) -> tzinfo:
 
 @cache
 def _zone_names() -> dict[str, str]:
-    """Maps the lower-case name of every zone to its proper name."""
+    """Map the lower-case name of every zone to its proper name."""
     return {name.lower(): name for name in sorted(available_timezones())}
 
 
 def parse_time(text: str, *, tz: str | None = None, what: str = "The time") -> datetime:
-    """Returns the moment that a person typed. A day with no time means the start of that day.
+    """Return the moment that a person typed. A day with no time means the start of that day.
 
     Args:
         text: A day, a day and a time, "now", or a time ago, as `Selection.parse` takes them.
@@ -66,7 +66,7 @@ def parse_time(text: str, *, tz: str | None = None, what: str = "The time") -> d
 
 
 def parse_moment(what: str, text: str, zone: tzinfo, now: datetime, *, end: bool) -> datetime:
-    """Returns the moment that `text` names.
+    """Return the moment that `text` names.
 
     Args:
         what: What to call the text in an error, such as "The start".
@@ -114,7 +114,7 @@ def parse_moment(what: str, text: str, zone: tzinfo, now: datetime, *, end: bool
 
 
 def _read_dates(text: str, formats: tuple[str, ...]) -> set[date]:
-    """Returns the day that each of the formats gives, if it matches."""
+    """Return the day that each of the formats gives, if it matches."""
     words = re.sub(r"[-/., ]+", " ", text[:_MAX_CHARS])
     readings = set()
     for date_format in formats:
@@ -128,7 +128,7 @@ def _days_in_month(day: date) -> int:
 
 
 def _parse_month(text: str, today: date) -> date | None:
-    """Returns the first day of the month that the text names, or None if it names none."""
+    """Return the first day of the month that the text names, or None if it names none."""
     if text == "this month":
         return today.replace(day=1)
     if text == "last month":
@@ -140,7 +140,7 @@ def _parse_month(text: str, today: date) -> date | None:
 
 
 def _parse_day(subject: str, text: str, today: date) -> date:
-    """Tries every format, and requires that all those that match give the same day."""
+    """Try every format, and require that all those that match give the same day."""
     if text == "today":
         return today
     if text == "yesterday":
@@ -172,7 +172,7 @@ def _parse_day(subject: str, text: str, today: date) -> date:
 
 
 def _in_zone(subject: str, moment: datetime, zone: tzinfo) -> datetime:
-    """Gives a naive time its zone, unless a change of the clocks repeated it or skipped it."""
+    """Give a naive time its zone, unless a change of the clocks repeated it or skipped it."""
     first = moment.replace(tzinfo=zone, fold=0)
     second = moment.replace(tzinfo=zone, fold=1)
     if first.timestamp() < second.timestamp():

@@ -54,7 +54,7 @@ class ToolShare(Value, frozen=True):
         return self.result_tokens + self.schema_tokens
 
     def plus(self, share: Share) -> "ToolShare":
-        """Returns a copy that includes one more share, of this tool's schema or of a result."""
+        """Return a copy that includes one more share, of this tool's schema or of a result."""
         cost = add_known(self.cost, share.cost)
         if share.cause is Cause.TOOL_SCHEMA:
             return replace(self, cost=cost, schema_tokens=self.schema_tokens + share.input_tokens)
@@ -70,7 +70,7 @@ class ToolShare(Value, frozen=True):
         )
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns the fields and `input_tokens`, ready for JSON, with the cost as `cost_usd`."""
+        """Return the fields and `input_tokens`, ready for JSON, with the cost as `cost_usd`."""
         fields = asdict(self)
         fields["input_tokens"] = self.input_tokens
         fields["cost_usd"] = usd_text(fields.pop("cost"))
@@ -101,7 +101,7 @@ class ToolReport(Value, frozen=True):
     sampled: bool = False
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns the report as `tallyloop explain --json` prints it, with `total` as `usage`."""
+        """Return the report as `tallyloop explain --json` prints it, with `total` as `usage`."""
         fields = asdict(self)
         fields["usage"] = fields.pop("total").as_dict()
         fields["tools"] = [tool.as_dict() for tool in self.tools]
@@ -116,7 +116,7 @@ async def by_tool(
     sample: bool = True,
     full_total: bool = True,
 ) -> ToolReport:
-    """Ranks tools by the input that their schemas and results caused in the selected calls.
+    """Rank tools by the input that their schemas and results caused in the selected calls.
 
     The ledger cannot answer this, so journals are read, one session at a time. If the selection has
     over 1,000 sessions or 10,000 calls, up to 300 sessions stand for all of them. Each one's chance
@@ -163,7 +163,7 @@ def _is_too_large(selection: Selection, db: Transaction) -> bool:
 async def _read_in_full(
     store: Store, selection: Selection, parts: Iterable[Selection]
 ) -> ToolReport:
-    """Reads every session of these parts of the selection."""
+    """Read every session of these parts of the selection."""
     # Calls that are made from here on must not look as if they had been left unread.
     total = await queries.total(store, selection)
     tools: dict[str, ToolShare] = {}
@@ -204,7 +204,7 @@ def _read_batch(store_name: str, selection: Selection, after: str, db: Transacti
 def _read_sample(
     store_name: str, selection: Selection, full_total: bool, db: Transaction
 ) -> ToolReport:
-    """Reads a sample, in which each point stands for an equal part of the selection's weight."""
+    """Read a sample, in which each point stands for an equal part of the selection's weight."""
     total, points = sampling.sample_sessions(db, selection, full_total=full_total)
     all_weight = sampling.weight_of(total.usage.input_tokens, total.cost, total)
     estimate = _Estimate()
@@ -237,7 +237,7 @@ class _Estimate:
                 self._results[share.tool] += stands_for
 
     def scaled_to(self, total: Tally) -> list[ToolShare]:
-        """Returns the tools' shares, such that they and all the other shares make up `total`."""
+        """Return the tools' shares, such that they and all the other shares make up `total`."""
         parts = apportion(total.usage.input_tokens, list(self._tokens.values()))
         tokens = dict(zip(self._tokens, parts, strict=True))
         parts = apportion(total.cost or 0, list(self._costs.values()))
@@ -255,7 +255,7 @@ class _Estimate:
 
 
 def _add_shares(tools: dict[str, ToolShare], shares: Iterable[Share]) -> int:
-    """Adds to `tools` the shares that are a tool's, and returns the input of the others."""
+    """Add to `tools` the shares that are a tool's, and return the input of the others."""
     other_tokens = 0
     for share in shares:
         if share.cause in (Cause.TOOL_RESULT, Cause.TOOL_SCHEMA):

@@ -38,21 +38,21 @@ _SECURITY_HEADERS = {
 
 
 def middleware(token: str | None) -> Middleware:
-    """Returns the middleware that turns away the requests that may not read the dashboard."""
+    """Return the middleware that turns away the requests that may not read the dashboard."""
     if token is None:
         return _require_local_host
     return _require_token(_digest(token))
 
 
 async def add_security_headers(_: web.Request, response: web.StreamResponse) -> None:
-    """Adds each of the security headers that the response has not set for itself."""
+    """Add each of the security headers that the response has not set for itself."""
     for name, value in _SECURITY_HEADERS.items():
         response.headers.setdefault(name, value)
 
 
 @web.middleware
 async def guard_posts(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Lets a post reach its handler only if decisions are allowed, and only from our own pages."""
+    """Let a post reach its handler only if decisions are allowed, and only from our own pages."""
     if request.method != "POST" or request.match_info.http_exception:
         return await handler(request)
     if not request.app[ALLOWS_DECISIONS]:
@@ -68,7 +68,7 @@ async def guard_posts(request: web.Request, handler: Handler) -> web.StreamRespo
 
 
 def _is_from_own_origin(request: web.Request) -> bool:
-    """Goes by headers that a browser sets itself, and that no page can give a form's post."""
+    """Say whether a post is from our own page, by headers that only a browser can set."""
     # A browser sends this one to HTTPS and localhost. It holds whatever a proxy does to the host.
     site = request.headers.get("Sec-Fetch-Site", "none")
     if site != "none":
@@ -83,7 +83,7 @@ def _is_from_own_origin(request: web.Request) -> bool:
 
 @web.middleware
 async def _require_local_host(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Stops DNS rebinding, in which another site points its own name at 127.0.0.1.
+    """Stop DNS rebinding, in which another site points its own name at 127.0.0.1.
 
     A browser would let that site's scripts read the pages. But it still sends the site's name in
     the Host header, which gives the request away.
@@ -98,7 +98,7 @@ async def _require_local_host(request: web.Request, handler: Handler) -> web.Str
 
 
 def _require_token(expected_digest: str) -> Middleware:
-    """Returns a middleware that admits only the token with this digest, or the digest's cookie."""
+    """Return a middleware that admits only the token with this digest, or the digest's cookie."""
     # Browsers share cookies between ports, so dashboards with different tokens use different names.
     cookie_name = f"tallyloop-{_digest(expected_digest)[:4]}"
 
@@ -132,7 +132,7 @@ def _require_token(expected_digest: str) -> Middleware:
 
 
 async def _submitted_token(request: web.Request) -> object:
-    """Returns the sign-in form's field, which need not be text, or None if there is none."""
+    """Return the sign-in form's field, which need not be text, or None if there is none."""
     if request.method != "POST":
         return None
     try:

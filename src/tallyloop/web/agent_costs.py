@@ -37,7 +37,7 @@ class AgentCost(NamedTuple):
 
 
 def costs_by_agent(session: str, steps: Iterable[Step]) -> list[AgentCost]:
-    """Sums the calls of a session and its sub-agents by agent, the costliest first."""
+    """Sum the calls of a session and its sub-agents by agent, the costliest first."""
     groups: dict[tuple[str | None, bool], list[Step]] = {}
     for step in steps:
         groups.setdefault((step.row.agent, step.row.session != session), []).append(step)

@@ -37,7 +37,7 @@ class Argument:
 
 
 def rows_of(arguments: Mapping[str, Any]) -> list[Argument]:
-    """Returns a row for each argument, or for each part of one that has lines of text inside."""
+    """Return a row for each argument, or for each part of one that has lines of text inside."""
     return [row for name, value in arguments.items() for row in _rows(_name_of(name), value)]
 
 
@@ -68,7 +68,7 @@ def _has_line_break(value: Any) -> bool:
 
 
 def marked(text: str) -> Markup:
-    """Escapes text, and spells out and marks each invisible character but line feeds and tabs."""
+    """Escape text, and spell out and mark each invisible character but line feeds and tabs."""
 
     def mark(match: re.Match[str]) -> str:
         spelled = escape_invisible(match[0])
@@ -78,7 +78,7 @@ def marked(text: str) -> Markup:
 
 
 def editable_text(arguments: Mapping[str, Any]) -> str:
-    """Returns the arguments as JSON that a browser cannot change the meaning of.
+    """Return the arguments as JSON that a browser cannot change the meaning of.
 
     Line ends and invisible characters inside strings are escapes, and each argument has a line.
     """
@@ -97,7 +97,7 @@ def editable_text(arguments: Mapping[str, Any]) -> str:
 
 
 def edit_of(arguments: Mapping[str, Any], typed: str) -> dict[str, Any] | None:
-    """Returns the arguments that were typed, or None if they say what `arguments` do.
+    """Return the arguments that were typed, or None if they say what `arguments` do.
 
     Raises:
         InputError: The text is not a JSON object, or repeats a name.
@@ -117,7 +117,7 @@ def edit_of(arguments: Mapping[str, Any], typed: str) -> dict[str, Any] | None:
 
 
 def _refuse_repeated_names(members: list[tuple[str, Any]]) -> None:
-    """A parser keeps only the last of two values, which may not be the one that was meant."""
+    """Raise `ValueError` for a repeated name, of which a parser would keep only the last value."""
     for name, count in Counter(name for name, _ in members).items():
         if count > 1:
             raise ValueError(f'"{excerpt(name, 80)}" is given twice')

@@ -99,7 +99,7 @@ class Block:
         return self.kind == "reply" and not (has_content or self.status or self.folded)
 
     def passages(self) -> Iterator[Passage]:
-        """Yields each of its texts that can have a page of its own."""
+        """Yield each of its texts that can have a page of its own."""
         yield from filter(None, (self.body, self.aside, self.seen))
         yield from self.folded
         yield from self.hosted
@@ -108,5 +108,5 @@ class Block:
 
 
 def moment(unix_ms: int) -> datetime:
-    """Returns the time of a journal entry, in UTC."""
+    """Return the time of a journal entry, in UTC."""
     return datetime.fromtimestamp(unix_ms / 1000, UTC)

@@ -21,14 +21,14 @@ _ERRORS: Mapping[str | None, str] = {
 
 
 def status_of(row: CallRow, *, is_interrupted: bool) -> CallStatus:
-    """Returns a call's status. The row of a call whose process died stays open until a recovery."""
+    """Return a call's status. The row of a call whose process died stays open until a recovery."""
     if is_interrupted and row.status is CallStatus.OPEN:
         return CallStatus.INTERRUPTED
     return row.status
 
 
 def call_block(item: CallItem, number: int | None, step: Step | None, status: CallStatus) -> Block:
-    """Returns the block of one call. A call that is newer than the explanation has no number."""
+    """Return the block of one call. A call that is newer than the explanation has no number."""
     row, previous = item.row, item.previous
     label, sentences = "", []
     if row.purpose != "turn":
@@ -65,7 +65,7 @@ def call_block(item: CallItem, number: int | None, step: Step | None, status: Ca
 
 
 def _outcome(row: CallRow) -> str:
-    """Says why a call that has ended gave no reply to keep."""
+    """Say why a call that has ended gave no reply to keep."""
     if row.status is CallStatus.OK:
         return "gave a reply that could not be used"
     if row.status is not CallStatus.FAILED:

@@ -31,15 +31,15 @@ class CallPage:
         self._store = site.store
 
     def routes(self) -> list[web.RouteDef]:
-        """Returns this page's routes."""
+        """Return this page's routes."""
         return [web.get("/call", self.show), web.post("/call", self.decide)]
 
     async def show(self, request: web.Request) -> web.Response:
-        """Shows all of a call, however large, or what has become of one that no longer waits."""
+        """Show all of a call, however large, or what has become of one that no longer waits."""
         return await self._render(request, 200)
 
     async def decide(self, request: web.Request) -> web.Response:
-        """Records a decision and returns to the session, or shows the form again with the cause."""
+        """Record a decision and return to the session, or show the form again with the cause."""
         filters = self._filters(request)
         try:
             form = DecisionForm.parse(await request.post())
@@ -77,7 +77,7 @@ class CallPage:
     async def _render(
         self, request: web.Request, status: int, form: DecisionForm | None = None, problem: str = ""
     ) -> web.Response:
-        """Shows the call as it stands now. A form for an earlier wait is never offered again."""
+        """Show the call as it stands now. A form for an earlier wait is never offered again."""
         filters = self._filters(request)
         owner = await find_owner(self._store, filters["id"])
         run = await read_run(self._store, owner.session)

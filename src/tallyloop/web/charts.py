@@ -42,7 +42,7 @@ _MAX_WINDOW_RATIO = 4
 
 
 def period_names(series: Series, zone: tzinfo) -> list[str]:
-    """Returns the full name of each period, such as "Tue 31 Mar 2026"."""
+    """Return the full name of each period, such as "Tue 31 Mar 2026"."""
     return _format_starts(series, zone, _NAME_FORMATS[series.unit])
 
 
@@ -51,7 +51,7 @@ def _format_starts(series: Series, zone: tzinfo, time_format: str) -> list[str]:
 
 
 def over_time(series: Series, zone: tzinfo) -> dict[str, Chart]:
-    """Returns the overview's charts of tokens, cost and calls, with a bar for each period."""
+    """Return the overview's charts of tokens, cost and calls, with a bar for each period."""
     tallies = [period.tally for period in series.periods]
     axis = {
         "names": period_names(series, zone),
@@ -80,12 +80,12 @@ def over_time(series: Series, zone: tzinfo) -> dict[str, Chart]:
 
 
 def _cached_tokens(tally: Tally) -> int:
-    """Returns the part of the re-sent input that was read from a cache."""
+    """Return the part of the re-sent input that was read from a cache."""
     return min(tally.usage.cache_read_tokens, tally.resent_tokens)
 
 
 def _caveats(tally: Tally, *, of_cost: bool) -> str:
-    """Says how many of a bar's calls are estimated and, for a cost, how many have no price."""
+    """Say how many of a bar's calls are estimated and, for a cost, how many have no price."""
     lines = []
     if tally.estimated_calls:
         lines.append(f"{tally.estimated_calls:,} of {tally.calls:,} calls estimated")
@@ -95,7 +95,7 @@ def _caveats(tally: Tally, *, of_cost: bool) -> str:
 
 
 def per_call(steps: Sequence[Step], links: Sequence[str]) -> Chart:
-    """Returns a session's chart of input tokens, with a bar and a link for each of its calls."""
+    """Return a session's chart of input tokens, with a bar and a link for each of its calls."""
     numbers = range(1, len(steps) + 1)
     windows = _windows(steps)
     return {
@@ -115,7 +115,7 @@ def per_call(steps: Sequence[Step], links: Sequence[str]) -> Chart:
 
 
 def _windows(steps: Sequence[Step]) -> list[int | None]:
-    """Returns the context window to draw at each call, or None where there is none to draw."""
+    """Return the context window to draw at each call, or None where there is none to draw."""
     largest_drawn = _MAX_WINDOW_RATIO * max(step.row.usage.input_tokens for step in steps)
     windows = []
     window = 0
@@ -127,7 +127,7 @@ def _windows(steps: Sequence[Step]) -> list[int | None]:
 
 
 def _marks(steps: Sequence[Step]) -> list[tuple[str, list[int]]]:
-    """Returns the name of each kind of mark that occurs, with the places of the calls it is on."""
+    """Return the name of each kind of mark that occurs, with the places of the calls it is on."""
     places: dict[str, list[int]] = {name: [] for name in (*Mark, "failed")}
     for place, step in enumerate(steps):
         for mark in step.marks:
@@ -138,7 +138,7 @@ def _marks(steps: Sequence[Step]) -> list[tuple[str, list[int]]]:
 
 
 def _describe_call(step: Step) -> str:
-    """Returns the text that is shown on hovering over a call's bar."""
+    """Return the text that is shown on hovering over a call's bar."""
     row = step.row
     facts: list[str] = []
     if row.status is not CallStatus.OK:

@@ -35,7 +35,7 @@ class Commands:
         return repr(self._store.name)
 
     def line(self, command: str, *arguments: str, no_resume: bool = False) -> str:
-        """Returns a `tallyloop` command with these positional arguments."""
+        """Return a `tallyloop` command with these positional arguments."""
         words = ["tallyloop", command, self.db_flag]
         if no_resume:
             words.append("--no-resume")
@@ -45,7 +45,7 @@ class Commands:
 
 
 def quote(word: str) -> str:
-    """Quotes a word for a POSIX shell.
+    """Quote a word for a POSIX shell.
 
     A path may have characters that would not survive being shown and copied, such as a control
     code or a byte that is not UTF-8. Those are left for `printf` to write.

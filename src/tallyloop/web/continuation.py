@@ -24,7 +24,7 @@ class RunOwner(NamedTuple):
 
 
 async def find_owner(store: Store, session: str) -> RunOwner:
-    """Goes up from a sub-agent, whose id is that of a tool call of its parent.
+    """Go up from a sub-agent, whose id is that of a tool call of its parent.
 
     A session that a tool opened with `Session(parent=...)` has another id, and owns its own run.
     """
@@ -68,7 +68,7 @@ class Continuation:
 
 
 async def read_continuation(store: Store, session: str, state: AgentState) -> Continuation:
-    """Reads how the run of a session that owns it goes on."""
+    """Read how the run of a session that owns it goes on."""
     if await store.parent_of(session):
         return Continuation("tool")
     inbox = Inbox(store, session)

@@ -47,7 +47,7 @@ class DecisionForm(msgspec.Struct, frozen=True):
 
     @classmethod
     def parse(cls, posted: Mapping[str, object]) -> "DecisionForm":
-        """Reads a request's fields, or raises `ValueError` if they are not this form's."""
+        """Read a request's fields, or raise `ValueError` if they are not this form's."""
         fields = dict(posted)
         for name, value in fields.items():
             if isinstance(value, str):  # A browser sends each line break as CR LF.
@@ -56,7 +56,7 @@ class DecisionForm(msgspec.Struct, frozen=True):
 
 
 async def record(store: Store, session: str, call: str, form: DecisionForm) -> None:
-    """Records a form's decision on a call of a session or of its sub-agents.
+    """Record a form's decision on a call of a session or of its sub-agents.
 
     Raises:
         StaleForm: The call has been decided, or has changed, since the form was drawn.

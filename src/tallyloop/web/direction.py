@@ -14,7 +14,7 @@ _RTL_FRACTION = 0.4
 
 
 def direction_of(text: str) -> str:
-    """Returns "rtl" or "ltr", from the words at the start of a text."""
+    """Return "rtl" or "ltr", from the words at the start of a text."""
     sample = text[:_SAMPLE_CHARS]
     if sample.isascii():
         return "ltr"
@@ -23,7 +23,7 @@ def direction_of(text: str) -> str:
 
 
 def _direction_of_word(word: str) -> str:
-    """Returns the direction of a word's first letter, or "" if it has no letter."""
+    """Return the direction of a word's first letter, or "" if it has no letter."""
     for character in word:
         if direction := _DIRECTIONS.get(bidirectional(character)):
             return direction

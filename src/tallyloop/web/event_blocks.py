@@ -26,7 +26,7 @@ _CUT_CAUSES = {
 
 
 def event_block(item: EventItem) -> Block:
-    """Returns the block that says what happened, and why."""
+    """Return the block that says what happened, and why."""
     if item.limit:
         cause = f"It stopped because {item.limit}."
         block = _ending(item, "A limit stopped the run", cause, "warn")
@@ -43,7 +43,7 @@ def event_block(item: EventItem) -> Block:
 
 
 def opening_block(item: EventItem) -> Block:
-    """Returns the block of the system prompt, examples and tools that a session began with."""
+    """Return the block of the system prompt, examples and tools that a session began with."""
     assert isinstance(item.entry.record, r.PrefixChanged | r.Forked)
     prefix = item.entry.record.prefix
     body = Passage(item.anchor, "System prompt", prefix.system) if prefix.system else None
@@ -58,7 +58,7 @@ def opening_block(item: EventItem) -> Block:
 
 
 def cause_of_cut(cut: r.Cut) -> str:
-    """Says why a message was cut, and for which model if it was not for all."""
+    """Say why a message was cut, and for which model if it was not for all."""
     cause = _CUT_CAUSES.get(cut.reason, cut.reason)
     return f"for {cut.model}, because {cause}" if cut.model else f"because {cause}"
 
@@ -213,7 +213,7 @@ def _tools_by_name(prefix: PromptPrefix) -> dict[str, object]:
 def _tools_and_examples(
     item: EventItem, prefix: PromptPrefix, earlier: PromptPrefix
 ) -> tuple[Passage, ...]:
-    """Returns the tools on offer and the examples, each only if it differs from before."""
+    """Return the tools on offer and the examples, each only if it differs from before."""
     passages = []
     if (tools := _tools_by_name(prefix)) and tools != _tools_by_name(earlier):
         lines = [

@@ -23,14 +23,14 @@ class Export:
         self._store = site.store
 
     def routes(self) -> list[web.RouteDef]:
-        """Returns these pages' routes."""
+        """Return these pages' routes."""
         return [
             web.get("/export.csv", self.export, allow_head=False),
             web.get("/sessions.csv", self.sessions, allow_head=False),
         ]
 
     async def export(self, request: web.Request) -> web.StreamResponse:
-        """Streams CSV: the groups if the URL has `by`, and otherwise the calls."""
+        """Stream CSV: the groups if the URL has `by`, and otherwise the calls."""
         filters = Filters(request, self._site.tz, ("by",))
         by = filters.all("by")
         pieces = reports.csv_text(self._store, filters.selection, by, calls=not by)
@@ -40,7 +40,7 @@ class Export:
         return await _download(request, _file_name(subject, filters), pieces)
 
     async def sessions(self, request: web.Request) -> web.StreamResponse:
-        """Streams CSV of the sessions that every page of `/sessions` lists."""
+        """Stream CSV of the sessions that every page of `/sessions` lists."""
         filters = Filters(request, self._site.tz, ("q", "status"))
         search, status = filters["q"], filters["status"].lower()
         pieces = reports.sessions_csv_text(
@@ -79,7 +79,7 @@ async def _download(
 
 
 def _file_name(subject: str, filters: Filters) -> str:
-    """Returns a name that says what the file has, in letters, digits, hyphens and underscores.
+    """Return a name that says what the file has, in letters, digits, hyphens and underscores.
 
     An example is "tallyloop-calls_2026-11-01_to_2026-11-30_America-New_York_customer-acme.csv".
     """
@@ -100,7 +100,7 @@ def _file_name(subject: str, filters: Filters) -> str:
 
 
 def _time_text(moment: datetime, *, end: bool) -> str:
-    """Writes one end of a range. At midnight, that is the first or the last day within it."""
+    """Write one end of a range. At midnight, that is the first or the last day within it."""
     if moment.time() != time():
         return f"{moment:%Y-%m-%dT%H%M}"
     if end:

@@ -48,7 +48,7 @@ _MAX_PAGE_DIGITS = 8
 
 
 def given_parameters(request: web.Request) -> list[tuple[str, str]]:
-    """Returns the names and values in a request's URL, without those that are empty or track."""
+    """Return the names and values in a request's URL, without those that are empty or track."""
     return [
         (name, value)
         for name, value in request.query.items()
@@ -114,16 +114,16 @@ class Filters:
                 raise ConfigError(f"The filter {name} is given twice. Give it once.")
 
     def __getitem__(self, name: str) -> str:
-        """Returns a parameter's first value, or "" if it has none."""
+        """Return a parameter's first value, or "" if it has none."""
         values = self.all(name)
         return values[0] if values else ""
 
     def all(self, name: str) -> list[str]:
-        """Returns all of a parameter's values."""
+        """Return all of a parameter's values."""
         return [value for key, value in self._pairs if key == name]
 
     def choice(self, name: str, allowed: Collection[str], default: str) -> str:
-        """Returns a parameter's value in lower case, or raises `ConfigError` if not `allowed`."""
+        """Return a parameter's value in lower case, or raise `ConfigError` if not `allowed`."""
         value = self[name].lower() or default
         if value not in allowed:
             raise ConfigError(
@@ -137,7 +137,7 @@ class Filters:
         return self.number("page", 1)
 
     def number(self, name: str, default: int) -> int:
-        """Returns a parameter that numbers a page from 1. Raises `ConfigError` if it does not."""
+        """Return a parameter that numbers a page from 1, or raise `ConfigError` if it does not."""
         text = self[name]
         if not text:
             return default
@@ -158,23 +158,23 @@ class Filters:
         return bool(self.chosen)
 
     def without(self, *names: str) -> list[tuple[str, str]]:
-        """Returns the name and value of every parameter but these."""
+        """Return the name and value of every parameter but these."""
         return [(name, value) for name, value in self._pairs if name not in names]
 
     def link_here(self, **changes: object) -> str:
-        """Links to this page with some parameters changed, or removed by None. Paging restarts."""
+        """Link to this page with some parameters changed, or removed by None. Paging restarts."""
         return link(self.path, *self.without("page", *changes), **changes)
 
     def link_without(self, name: str, value: str) -> str:
-        """Links to this page without one value of one parameter."""
+        """Link to this page without one value of one parameter."""
         return link(self.path, *(pair for pair in self.without("page") if pair != (name, value)))
 
     def link_to(self, path: str, **changes: object) -> str:
-        """Links to another page under the same filters, with some changed or removed."""
+        """Link to another page under the same filters, with some changed or removed."""
         return link(path, *self._filters(*changes), **changes)
 
     def link_to_session(self, session: str, path: str = "/session", **parameters: object) -> str:
-        """Links to a session's page, or to another page about it, such as "/text".
+        """Link to a session's page, or to another page about it, such as "/text".
 
         Those pages show all of the session. They carry the filters, and the search, order and page
         of the list that the reader came from, only so that `link_back` can return to it.
@@ -185,7 +185,7 @@ class Filters:
         return link(path, ("id", session), *self._filters(), **parameters, back=back)
 
     def link_to_choices(self, menu: str) -> str:
-        """Links to the list of all of a menu's values, from which a choice leads back here."""
+        """Link to the list of all of a menu's values, from which a choice leads back here."""
         back = link(self.path, *self.without(*_FILTERS, _BACK, "page"))
         return self.link_to("/choices", menu=menu, back=back)
 
@@ -196,7 +196,7 @@ class Filters:
         return path if re.fullmatch("/[a-z]*", path) else "/sessions"
 
     def link_back(self, path: str = "", **changes: object) -> str:
-        """Links to a list under the same filters, as the reader left it if they came from it.
+        """Link to a list under the same filters, as the reader left it if they came from it.
 
         Args:
             path: The list's path. The default is `came_from`.
@@ -208,7 +208,7 @@ class Filters:
         return link(path, *self._filters(*changes), *own_parameters, **changes)
 
     def link_to_group(self, dimension: str, value: str) -> str:
-        """Links to the page that shows only one group of a breakdown."""
+        """Link to the page that shows only one group of a breakdown."""
         if dimension == "session":
             return self.link_to_session(value)
         if dimension in ("day", "month"):
@@ -220,7 +220,7 @@ class Filters:
         return self.link_to("/", label=tuple(format_label(*label) for label in labels.items()))
 
     def _link_to_period(self, period: str) -> str:
-        """Links to the part of a day or a month that lies within the range."""
+        """Link to the part of a day or a month that lies within the range."""
         selected = self.selection
         whole = Selection.parse(since=period, until=period, tz=str(selected.zone))
         assert whole.since and whole.until
@@ -234,5 +234,5 @@ class Filters:
         )
 
     def _filters(self, *left_out: str) -> list[tuple[str, str]]:
-        """Returns the parameters that every page takes, but for those named."""
+        """Return the parameters that every page takes, but for those named."""
         return [(name, value) for name, value in self.without(*left_out) if name in _FILTERS]

@@ -25,7 +25,7 @@ class Menu:
 
 
 def all_values(choices: FilterChoices, menu: str) -> list[str]:
-    """Returns every value of one of the `MENUS`, as its parameter takes it."""
+    """Return every value of one of the `MENUS`, as its parameter takes it."""
     if menu == "label":
         return [format_label(name, value) for name, value in choices.labels]
     fields = {"model": choices.models, "provider": choices.providers, "purpose": choices.purposes}
@@ -33,7 +33,7 @@ def all_values(choices: FilterChoices, menu: str) -> list[str]:
 
 
 def build_menus(choices: FilterChoices) -> list[Menu]:
-    """Returns the menus, each cut to a length that a browser handles well."""
+    """Return the menus, each cut to a length that a browser handles well."""
     menus = []
     for name in MENUS:
         values = all_values(choices, name)
@@ -46,7 +46,7 @@ def build_menus(choices: FilterChoices) -> list[Menu]:
 
 
 def _labels_that_fit(choices: FilterChoices) -> list[tuple[str, str]]:
-    """Takes a value of each label in turn, so that one with thousands crowds out no other."""
+    """Take a value of each label in turn, so that one with thousands crowds out no other."""
     ranked: list[tuple[int, tuple[str, str]]] = []
     for _, labels in groupby(choices.labels, key=lambda label: label[0]):
         ranked += enumerate(labels)

@@ -45,7 +45,7 @@ _WAITS = {
 
 
 def message_block(item: MessageItem, decisions: Sequence[StoredDecision], status: str) -> Block:
-    """Returns the block of a message, or of a tool call and its result.
+    """Return the block of a message, or of a tool call and its result.
 
     Args:
         item: The message or the tool call.
@@ -65,7 +65,7 @@ def message_block(item: MessageItem, decisions: Sequence[StoredDecision], status
 
 
 def _long_names(block: Block, item: MessageItem) -> Iterator[Passage]:
-    """Yields each name in a block that is too long to be shown whole in its place."""
+    """Yield each name in a block that is too long to be shown whole in its place."""
     if item.tool_call and len(item.tool_call.name) > _TOOL_NAME_CHARS:
         yield Passage(f"l{item.anchor}", "The tool's whole name", item.tool_call.name, exact=True)
     names = [(f"document {n}", each.name) for n, each in enumerate(block.documents, 1)]
@@ -76,7 +76,7 @@ def _long_names(block: Block, item: MessageItem) -> Iterator[Passage]:
 
 
 def _tags(item: MessageItem) -> Iterator[str]:
-    """Yields where a message came from, if not from a run here, and what hooks did to it."""
+    """Yield where a message came from, if not from a run here, and what hooks did to it."""
     record = item.updates[-1].record if item.updates else item.entry.record
     if type(record) in _ORIGINS:
         yield _ORIGINS[type(record)]
@@ -155,7 +155,7 @@ def _tool_block(
 
 
 def _remarks(item: MessageItem, name: str, decisions: Sequence[StoredDecision]) -> Iterator[Remark]:
-    """Yields what hooks, approvers and crashes did to a tool call. A plain call has nothing."""
+    """Yield what hooks, approvers and crashes did to a tool call. A plain call has nothing."""
     changes = {
         entry.seq: arguments
         for entry in item.updates
@@ -203,7 +203,7 @@ def _describe_wait(pending: Pending) -> str:
 
 
 def _new_arguments(item: MessageItem, record: r.Record) -> dict[str, Any] | None:
-    """Returns the arguments that a record gives to the item's own call, if it gives any."""
+    """Return the arguments that a record gives to the item's own call, if it gives any."""
     if isinstance(record, r.ToolChecked):
         return record.arguments
     if isinstance(record, r.Decided) and item.tool_call:
@@ -212,7 +212,7 @@ def _new_arguments(item: MessageItem, record: r.Record) -> dict[str, Any] | None
 
 
 def _with_cut(block: Block, item: MessageItem, message: Message) -> Block:
-    """Adds the last cut, even if only a fallback saw it or a compaction has since replaced it."""
+    """Add the last cut, even if only a fallback saw it or a compaction has since replaced it."""
     if item.cut is None:
         return block
     record = item.cut.entry.record

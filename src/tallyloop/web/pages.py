@@ -30,12 +30,12 @@ class Site:
         self._zone_names = sorted(available_timezones())
 
     def routes(self) -> list[web.RouteDef]:
-        """Returns the routes that the live pages and the filter bar rely on."""
+        """Return the routes that the live pages and the filter bar rely on."""
         return [web.get("/pulse", self.pulse), web.get("/choices", self.choices)]
 
     @web.middleware
     async def explain_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Turns each error that a handler is expected to raise into a page that explains it."""
+        """Turn each error that a handler is expected to raise into a page that explains it."""
         try:
             return await handler(request)
         except web.HTTPNotFound:
@@ -59,14 +59,14 @@ class Site:
             return error_page(503, "The store cannot be read", str(error))
 
     async def pulse(self, request: web.Request) -> web.Response:
-        """Serves the store's change marker, which static/page.js polls to know when to refresh."""
+        """Serve the store's change marker, which static/page.js polls to know when to refresh."""
         session = request.query.get("id")
         if session:
             require_name("A session id", session)
         return web.Response(text=await reports.change_marker(self.store, session))
 
     async def choices(self, request: web.Request) -> web.Response:
-        """Shows one page of all the values in the range, for a menu that cannot list them all."""
+        """Show one page of all the values in the range, for a menu that cannot list them all."""
         filters = Filters(request, self.tz, ("menu", "find", "page"))
         menu = filters.choice("menu", MENUS, "label")
         end = filters.page * _CHOICES_PER_PAGE
@@ -89,7 +89,7 @@ class Site:
         page_parameters: Collection[str] = (),
         session: str | None = None,
     ) -> tuple[Filters, dict[str, Any]]:
-        """Returns the request's filters, and the template values that every live page needs.
+        """Return the request's filters, and the template values that every live page needs.
 
         The change marker is read before the page's figures, so that no change is missed between.
         """
@@ -105,7 +105,7 @@ class Site:
     async def render_report(
         self, template: str, filters: Filters, values: dict[str, Any]
     ) -> web.Response:
-        """Renders a page that has the filter bar, or the welcome page if nothing has run yet."""
+        """Render a page that has the filter bar, or the welcome page if nothing has run yet."""
         if not await reports.has_sessions(self.store):
             return render_page("welcome", **values)
         choices = await reports.filter_choices(self.store, filters.selection)

@@ -62,7 +62,7 @@ class Passage:
         return "ltr" if self.exact else direction_of(self.text)
 
     def part(self, start: int, end: int) -> str:
-        """Returns a range of its characters as they are shown."""
+        """Return a range of its characters as they are shown."""
         text = self.text[start:end]
         return escape_invisible(text) if self.exact else text
 
@@ -87,7 +87,7 @@ class Passage:
         return fragments
 
     def _spans(self) -> list[_Span]:
-        """Returns the ranges worth showing, in order. They may overlap or run past the text."""
+        """Return the ranges worth showing, in order. They may overlap or run past the text."""
         size = len(self.text)
         if not self.original or self.text == self.original:
             return [_Span(0, self.preview_chars), _Span(size - self.preview_chars // 3, size)]
@@ -106,6 +106,6 @@ class Passage:
 
 
 def _common_start(one: str, other: str) -> int:
-    """Returns how many characters at the start of two texts are the same."""
+    """Return how many characters at the start of two texts are the same."""
     places_that_differ = compress(count(), map(ne, one, other))
     return next(places_that_differ, min(len(one), len(other)))

@@ -26,7 +26,7 @@ class RecentTranscripts:
         self._readings: dict[str, _Reading] = {}
 
     async def get(self, session: str) -> Transcript:
-        """Returns a session's transcript. No call is charged, so its blocks have no shares."""
+        """Return a session's transcript. No call is charged, so its blocks have no shares."""
         marker = await reports.change_marker(self._store, session)
         reading = self._readings.get(session)
         if reading is None or reading.change_marker != marker:

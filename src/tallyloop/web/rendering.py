@@ -34,7 +34,7 @@ _CODE_SPAN = re.compile(r"(?<!\S)`([^`\n]+)`(?!\w)")
 
 
 def _printable(value: Any) -> Any:
-    """Spells out control characters, lone surrogates and direction overrides in plain text."""
+    """Spell out control characters, lone surrogates and direction overrides in plain text."""
     if isinstance(value, str) and not isinstance(value, Markup):
         return escape_controls(value.replace("\r\n", "\n"))
     return value
@@ -50,7 +50,7 @@ def _render_code_spans(message: str) -> Markup:
 
 
 def link(path: str, *pairs: tuple[str, str], **query: object) -> str:
-    """Returns a URL whose query is `pairs` and then `query`.
+    """Return a URL whose query is `pairs` and then `query`.
 
     In `query`, a tuple or a list gives its parameter several values. None or "" leaves it out.
     """
@@ -89,11 +89,11 @@ _templates.globals["commands_for"] = Commands
 
 
 def render_page(template: str, status: int = 200, **values: Any) -> web.Response:
-    """Returns the response that a template, named without ".html", gives for these values."""
+    """Return the response that a template, named without ".html", gives for these values."""
     html = _templates.get_template(f"{template}.html").render(values)
     return web.Response(status=status, text=html, content_type="text/html")
 
 
 def error_page(status: int, title: str, text: str, **values: Any) -> web.Response:
-    """Returns a page that says what went wrong. With `sign_in=True` it asks for the token."""
+    """Return a page that says what went wrong. With `sign_in=True` it asks for the token."""
     return render_page("problem", status, title=title, text=text, **values)

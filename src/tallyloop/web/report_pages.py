@@ -47,7 +47,7 @@ class ReportPages:
         self._store = site.store
 
     def routes(self) -> list[web.RouteDef]:
-        """Returns these pages' routes."""
+        """Return these pages' routes."""
         return [
             web.get("/", self.overview),
             web.get("/sessions", self.session_list),
@@ -57,7 +57,7 @@ class ReportPages:
         ]
 
     async def overview(self, request: web.Request) -> web.Response:
-        """Shows the totals, the charts over time, the caps, and the latest and paused sessions."""
+        """Show the totals, the charts over time, the caps, and the latest and paused sessions."""
         filters, values = await self._site.begin_live_page(request)
         store, selection = self._store, filters.selection
         series = await reports.series(store, selection)
@@ -81,7 +81,7 @@ class ReportPages:
         return await self._site.render_report("overview", filters, values)
 
     async def session_list(self, request: web.Request) -> web.Response:
-        """Shows one page of the sessions within the filters that match a search and a status."""
+        """Show one page of the sessions within the filters that match a search and a status."""
         parameters = ("q", "status", "order", "page")
         filters, values = await self._site.begin_live_page(request, parameters)
         order = filters.choice("order", _SESSION_ORDERS, "recent")
@@ -105,7 +105,7 @@ class ReportPages:
         return await self._site.render_report("sessions", filters, values)
 
     async def breakdown(self, request: web.Request) -> web.Response:
-        """Shows one page of the selected calls, added up in groups."""
+        """Show one page of the selected calls, added up in groups."""
         filters, values = await self._site.begin_live_page(request, ("by", "order", "page"))
         by = filters.all("by") or "model"
         report = await reports.breakdown(self._store, by, filters.selection)
@@ -132,7 +132,7 @@ class ReportPages:
         return await self._site.render_report("breakdown", filters, values)
 
     async def tools(self, request: web.Request) -> web.Response:
-        """Shows the input and the cost that each tool caused."""
+        """Show the input and the cost that each tool caused."""
         filters, values = await self._site.begin_live_page(request, ("order", "read"))
         reads_all = filters.choice("read", ("sample", "all"), "sample") == "all"
         if reads_all:
@@ -150,7 +150,7 @@ class ReportPages:
         return await self._site.render_report("tools", filters, values)
 
     async def caps(self, request: web.Request) -> web.Response:
-        """Shows one page of the spending caps that are in use."""
+        """Show one page of the spending caps that are in use."""
         filters, values = await self._site.begin_live_page(request, ("page",))
         end = filters.page * _LINES_PER_PAGE
         count, usages = await reports.cap_usage(
@@ -164,6 +164,6 @@ def _default_order(total: reports.Tally) -> str:
 
 
 def _rank(order: str, cost: int | None, tokens: int) -> tuple[int, int]:
-    """Returns a key that sorts the highest first. What has no known price follows what is free."""
+    """Return a key that sorts the highest first. What has no known price follows what is free."""
     by_cost = 1 if cost is None else -cost
     return (by_cost, -tokens) if order == "cost" else (-tokens, by_cost)

@@ -43,7 +43,7 @@ async def serving(
     tz: str | None = None,
     allow_decisions: bool = False,
 ) -> AsyncIterator[str]:
-    """Serves the dashboard for as long as an `async with` block lasts.
+    """Serve the dashboard for as long as an `async with` block lasts.
 
     Args:
         store: The store to show.
@@ -97,7 +97,7 @@ async def serving(
 
 
 def routes(site: Site) -> list[web.RouteDef]:
-    """Returns every route but those of the static files."""
+    """Return every route but those of the static files."""
     return [
         *site.routes(),
         *ReportPages(site).routes(),

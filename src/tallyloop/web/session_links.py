@@ -50,35 +50,35 @@ class SessionLinks:
         self.causes_page = min(filters.number("causes", 0), self.causes_pages)
 
     def calls(self) -> list[tuple[int, Step]]:
-        """Returns the calls that the table shows, each with its number."""
+        """Return the calls that the table shows, each with its number."""
         start = (self.calls_page - 1) * CALLS_PER_PAGE
         return list(enumerate(self._own.steps[start : start + CALLS_PER_PAGE], start + 1))
 
     def ranking(self) -> Ranking:
-        """Returns the causes that the table shows."""
+        """Return the causes that the table shows."""
         if not self.causes_page:
             return self._explanation.ranking(_TOP_CAUSES)
         return self._explanation.ranking(CAUSES_PER_PAGE, (self.causes_page - 1) * CAUSES_PER_PAGE)
 
     def rank_of(self, share: Share) -> int:
-        """Returns a share's place among all the causes, counted from 1."""
+        """Return a share's place among all the causes, counted from 1."""
         return self._ranks[id(share)]
 
     def to_block(self, session: str, anchor: str) -> str:
-        """Links to a block of the session or of a sub-agent."""
+        """Link to a block of the session or of a sub-agent."""
         page = self._transcripts[session].page_of(anchor)
         if session == self._own.session and page == self._page:
             return f"#{anchor}"
         return f"{self._address(session, page=_unless_first(page))}#{anchor}"
 
     def to_step(self, step: Step) -> str:
-        """Links to a call's place in its transcript. Gives "" if that has been erased."""
+        """Link to a call's place in its transcript, or return "" if that has been erased."""
         session = step.row.session
         call = self._transcripts[session].timeline.calls.get(step.row.id)
         return self.to_block(session, call.anchor) if call else ""
 
     def to_call_row(self, session: str, number: int) -> str:
-        """Links to a call's row in its session's table, which also marks its bar in the chart."""
+        """Link to a call's row in its session's table, which also marks its bar in the chart."""
         page = _page_with(number, CALLS_PER_PAGE)
         if session != self._own.session:
             is_usual = page == _usual_calls_page(self._transcripts[session], 1)
@@ -88,7 +88,7 @@ class SessionLinks:
         return f"{self.to_tables(calls=page)}#call-{number}"
 
     def to_first_call_with(self, share: Share) -> str:
-        """Links to the row of the first call that carried a message. Gives "" for other shares."""
+        """Link to the row of the first call that carried a message, or return "" if it is none."""
         transcript = self._transcripts[share.session]
         item = transcript.item(share.anchor)
         if isinstance(item, MessageItem) and item.first_call:
@@ -97,7 +97,7 @@ class SessionLinks:
         return ""
 
     def to_cause_row(self, shares: list[Share]) -> str:
-        """Links to the row of the largest of these shares."""
+        """Link to the row of the largest of these shares."""
         rank = min(map(self.rank_of, shares))
         page = _page_with(rank, CAUSES_PER_PAGE)
         if page == self.causes_page or (not self.causes_page and rank <= _TOP_CAUSES):
@@ -105,17 +105,17 @@ class SessionLinks:
         return f"{self.to_tables(causes=page)}#cause-{rank}"
 
     def to_tables(self, **pages: int | None) -> str:
-        """Links to this page of the transcript, with another page of `calls` or of `causes`."""
+        """Link to this page of the transcript, with another page of `calls` or of `causes`."""
         return self._address(self._own.session, page=_unless_first(self._page), **pages)
 
 
 def _usual_calls_page(transcript: Transcript, page: int) -> int:
-    """Returns the page of calls that goes with a page of a transcript."""
+    """Return the page of calls that goes with a page of a transcript."""
     return _page_with(transcript.first_call_on(page), CALLS_PER_PAGE)
 
 
 def _page_with(number: int, per_page: int) -> int:
-    """Returns the page that has a row, where both are counted from 1. There is always one page."""
+    """Return the page that has a row, where both are counted from 1. There is always one page."""
     return max(math.ceil(number / per_page), 1)
 
 

@@ -39,7 +39,7 @@ class SessionPages:
         self._transcripts = RecentTranscripts(site.store)
 
     def routes(self) -> list[web.RouteDef]:
-        """Returns these pages' routes."""
+        """Return these pages' routes."""
         return [
             web.get("/session", self.session),
             web.get("/text", self.text),
@@ -48,7 +48,7 @@ class SessionPages:
         ]
 
     async def session(self, request: web.Request) -> web.Response:
-        """Shows one session: what it waits for, what caused its tokens, and its transcript."""
+        """Show one session: what it waits for, what caused its tokens, and its transcript."""
         session = request.query.get("id", "")
         require_name("A session id", session)
         filters, values = await self._site.begin_live_page(request, _SESSION_PARAMETERS, session)
@@ -77,7 +77,7 @@ class SessionPages:
         return await asyncio.to_thread(_render_session, transcripts, values)
 
     async def _locate(self, filters: Filters) -> str:
-        """Returns the address of the block that a link names without knowing its page.
+        """Return the address of the block that a link names without knowing its page.
 
         `message` is an index in the present history, and `call` is the id of a tool call. If there
         is no such thing any more, the address is that of the session.
@@ -93,7 +93,7 @@ class SessionPages:
         return _link_to_block(filters, transcript, item.anchor)
 
     async def text(self, request: web.Request) -> web.Response:
-        """Shows one page of a text that the transcript shows only in part.
+        """Show one page of a text that the transcript shows only in part.
 
         If the reader came from a sub-agent's blocks inside another session's page, `via` and
         `via_page` name that page, so that they can return to it.
@@ -119,12 +119,12 @@ class SessionPages:
         )
 
     async def image(self, request: web.Request) -> web.Response:
-        """Serves one image of a transcript. Its key is its block's anchor, a dot and its number."""
+        """Serve one image of a transcript. Its key is its block's anchor, a dot and its number."""
         image = await self._find_file(request, lambda block: block.images)
         return web.Response(body=image.data, content_type=image.media_type)
 
     async def document(self, request: web.Request) -> web.Response:
-        """Serves one document as a download, which a browser never shows. Its key is as above."""
+        """Serve one document as a download, which a browser never shows. Its key is as above."""
         document = await self._find_file(request, lambda block: block.documents)
         name = quote(_download_name(document))
         headers = {
@@ -135,7 +135,7 @@ class SessionPages:
         return web.Response(body=document.data, headers=headers)
 
     async def _find_file(self, request: web.Request, files_of: Callable[[Block], Sequence[T]]) -> T:
-        """Returns the file that the request's key names, among those that `files_of` gives."""
+        """Return the file that the request's key names, among those that `files_of` gives."""
         filters = Filters(request, self._site.tz, ("id", "key"))
         transcript = await self._read_transcript(filters)
         anchor, _, wanted = filters["key"].rpartition(".")
@@ -181,7 +181,7 @@ def _link_to_block(filters: Filters, transcript: Transcript, anchor: str) -> str
 
 
 def _download_name(document: Document) -> str:
-    """Returns a plain name that ends in .pdf or .txt, so that opening the file runs nothing."""
+    """Return a plain name that ends in .pdf or .txt, so that opening the file runs nothing."""
     suffix = ".pdf" if document.media_type == "application/pdf" else ".txt"
     name = re.sub(r"[^\w.-]+", "_", document.name[:_FILE_NAME_CHARS]).strip("._") or "document"
     return name if name.lower().endswith(suffix) else name + suffix

@@ -33,7 +33,7 @@ class Source:
 
 
 def sources_of(reply: AssistantMessage, place: str) -> tuple[Source, ...]:
-    """Returns a reply's citations in order, with each that is repeated only once."""
+    """Return a reply's citations in order, with each that is repeated only once."""
     distinct = {(each.url, each.title, each.quote): each for each in reply.citations}
     return tuple(
         _source(citation, f"q{place}-{number}") for number, citation in enumerate(distinct.values())
@@ -41,7 +41,7 @@ def sources_of(reply: AssistantMessage, place: str) -> tuple[Source, ...]:
 
 
 def hosted_uses_of(reply: AssistantMessage, place: str) -> tuple[Passage, ...]:
-    """Returns what each hosted tool was asked in a reply, under the tool's name."""
+    """Return what each hosted tool was asked in a reply, under the tool's name."""
     return tuple(
         Passage(f"h{place}-{number}", _TOOL_LABELS.get(use.tool, use.tool), use.summary)
         for number, use in enumerate(reply.hosted_uses)
@@ -63,7 +63,7 @@ def _shortened(text: str) -> str:
 
 
 def _web_host(url: str) -> str:
-    """Returns the host of an http or https address, and "" for anything else."""
+    """Return the host of an http or https address, and "" for anything else."""
     # A browser drops some control characters and takes a backslash for a slash, so with either it
     # could go to another host than the one that is shown.
     if not url.lower().startswith(("http://", "https://")) or not url.isprintable() or "\\" in url:

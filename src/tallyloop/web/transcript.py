@@ -89,59 +89,59 @@ class Transcript:
         return sum(step.row.id not in self.timeline.calls for step in self.steps)
 
     def page(self, number: int) -> list[Block]:
-        """Returns the blocks of one page. Pages are counted from 1."""
+        """Return the blocks of one page. Pages are counted from 1."""
         items = self._pages[number - 1]
         return list(self._blocks(items, is_first=number == 1, is_last=number == self.pages))
 
     def start(self, messages: int) -> tuple[list[Block], int]:
-        """Returns the blocks of so many messages at its start, and how many items that leaves."""
+        """Return the blocks of so many messages at its start, and how many items that leaves."""
         items = _paginate(self._pages[0], messages)[0]
         left = len(self.timeline.items) - len(items)
         return list(self._blocks(items, is_first=True, is_last=left == 0)), left
 
     def blocks(self) -> Iterator[Block]:
-        """Yields the blocks of every page."""
+        """Yield the blocks of every page."""
         return self._blocks(self.timeline.items, is_first=True, is_last=True)
 
     def block(self, anchor: str) -> Block | None:
-        """Returns the block of the timeline's item that has this anchor, if one has."""
+        """Return the block of the timeline's item that has this anchor, if one has."""
         item = self.item(anchor)
         return self._block(item) if item else None
 
     def page_of(self, anchor: str) -> int:
-        """Returns the number of the page that has a block."""
+        """Return the number of the page that has a block."""
         return self._places[anchor][1] if anchor in self._places else 1
 
     def item(self, anchor: str) -> TimelineItem | None:
-        """Returns the item of the timeline that has this anchor, if one has."""
+        """Return the item of the timeline that has this anchor, if one has."""
         return self._places[anchor][0] if anchor in self._places else None
 
     def number_of(self, call: CallItem) -> int | None:
-        """Returns a call's number, unless the call was made after the ledger was read."""
+        """Return a call's number, unless the call was made after the ledger was read."""
         return self._call_numbers.get(call.row.id)
 
     def first_call_on(self, page: int) -> int:
-        """Returns the number of the first call on a page, or else of the session's last call."""
+        """Return the number of the first call on a page, or else of the session's last call."""
         calls = (item for item in self._pages[page - 1] if isinstance(item, CallItem))
         return next(filter(None, map(self.number_of, calls)), len(self.steps))
 
     def shares_of(self, anchor: str) -> list[Share]:
-        """Returns the shares of the input that a block caused."""
+        """Return the shares of the input that a block caused."""
         return self._shares.get(anchor, [])
 
     def status_of(self, row: CallRow) -> CallStatus:
-        """Returns the status to show for one of its calls."""
+        """Return the status to show for one of its calls."""
         return status_of(row, is_interrupted=self._is_interrupted)
 
     def find_tool_call(self, call_id: str) -> MessageItem | None:
-        """Returns the latest tool call that has this id, if there is one."""
+        """Return the latest tool call that has this id, if there is one."""
         for item in reversed(self.timeline.items):
             if isinstance(item, MessageItem) and item.tool_call and item.tool_call.id == call_id:
                 return item
         return None
 
     def unknown_outcomes(self) -> Iterator[ResultLocation]:
-        """Yields the results of the tool calls that may or may not have taken effect."""
+        """Yield the results of the tool calls that may or may not have taken effect."""
         for item in self.timeline.history:
             result, call = item.message, item.tool_call
             if call and isinstance(result, ToolResult) and result.status is ToolStatus.UNKNOWN:
@@ -200,14 +200,14 @@ class Transcript:
 
 
 def like_runs(blocks: Iterable[Block]) -> list[list[Block]]:
-    """Divides blocks into runs that have the same topic. A block without one is a run by itself."""
+    """Divide blocks into runs that have the same topic. A block without one is a run by itself."""
     return [list(run) for _, run in groupby(blocks, lambda block: block.topic or block.anchor)]
 
 
 def _paginate(
     items: Iterable[TimelineItem], most_messages: int = MESSAGES_PER_PAGE
 ) -> list[list[TimelineItem]]:
-    """Divides items into pages. Events that follow a page's last message stay on that page."""
+    """Divide items into pages. Events that follow a page's last message stay on that page."""
     pages: list[list[TimelineItem]] = [[]]
     messages = 0
     for item in items:

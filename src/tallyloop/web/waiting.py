@@ -67,7 +67,7 @@ class WaitingCall:
 def waiting_calls(
     pending: Iterable[Pending], decisions: Sequence[StoredDecision]
 ) -> list[WaitingCall]:
-    """Gives each call its version.
+    """Give each call its version.
 
     Read `decisions` first. If a decision comes between the two reads, the version is then one that
     is refused, and never one that stands for a later wait.
@@ -101,7 +101,7 @@ class UnfinishedRun:
 
 
 async def read_run(store: Store, session: str) -> UnfinishedRun | None:
-    """Reads the run of a session that owns it, or returns None if that needs nobody."""
+    """Read the run of a session that owns it, or return None if that needs nobody."""
     heading = (await reports.session_headings(store, [session]))[session]
     if heading.status != "interrupted" and not await store.pending(session):
         return None
@@ -162,13 +162,13 @@ class Waiting:
     calls: list[WaitingCall] = field(default_factory=list)
 
     def status_of(self, block: Block) -> str:
-        """Returns a block's status, allowing for a decision that its sub-agent has yet to get."""
+        """Return a block's status, allowing for a decision that its sub-agent has yet to get."""
         is_decided = self.run is not None and block.call_id in self.run.undelivered
         return "decided" if is_decided and block.status in tuple(Wait) else block.status
 
 
 async def read_waiting(site: Site, request: web.Request, family: Sequence[Transcript]) -> Waiting:
-    """Reads what a session waits for. `family` is its transcript, and then its sub-agents'."""
+    """Read what a session waits for. `family` is its transcript, and then its sub-agents'."""
     session, state = family[0].session, family[0].state
     unknown = [outcome for member in family for outcome in member.unknown_outcomes()]
     waiting = Waiting(session, Controls.of(site.store, request), unknown, _paused_children(family))
@@ -188,7 +188,7 @@ async def read_waiting(site: Site, request: web.Request, family: Sequence[Transc
 
 
 def _paused_children(family: Sequence[Transcript]) -> list[str]:
-    """Leaves out sub-agents, whose ids are those of tool calls."""
+    """Return the child sessions that wait, but for sub-agents, whose ids are tool calls' ids."""
     paused = [child.session for child in family[1:] if child.state.pending]
     if not paused:
         return []

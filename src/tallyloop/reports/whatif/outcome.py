@@ -68,7 +68,7 @@ class WhatIf(Value, frozen=True):
     notes: tuple[str, ...]
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns the report as `tallyloop whatif --json` prints it, with costs as decimal text."""
+        """Return the report as `tallyloop whatif --json` prints it, with costs as decimal text."""
         return asdict(self) | {
             "actual": self.actual.as_dict(),
             "predicted": self.predicted.as_dict(),

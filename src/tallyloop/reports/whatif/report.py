@@ -35,7 +35,7 @@ async def what_if(
     price: Price | None = None,
     token_ratio: float | None = None,
 ) -> WhatIf:
-    """Predicts the tokens and the cost that the selected calls would have had with other settings.
+    """Predict the tokens and the cost that the selected calls would have had with other settings.
 
     The conversation is held fixed: every reply, tool result and wait stays as it was recorded, and
     so does each setting that is not given. No model is called, and nothing is written.
@@ -97,7 +97,7 @@ async def what_if(
 async def _predictions(
     store: Store, rows: Sequence[CallRow], changes: Changes, stand_ins: StandIns
 ) -> AsyncIterator[Prediction]:
-    """Yields the calls that one session would have made."""
+    """Yield the calls that one session would have made."""
     if changes.alters_requests or any(map(stand_ins.replaces, rows)):
         # An agent may be writing. The rows were read first, so the journal has every one of them.
         entries = await store.entries(rows[0].session)
@@ -110,7 +110,7 @@ async def _predictions(
 
 
 async def _sessions(store: Store, selection: Selection) -> AsyncIterator[str]:
-    """Yields the id of each session, sub-agents too, that has made a selected call."""
+    """Yield the id of each session, sub-agents too, that has made a selected call."""
     after = ""
     while batch := await read_internal(store, partial(_read_sessions, selection, after)):
         for session in batch:
@@ -128,7 +128,7 @@ def _read_sessions(selection: Selection, after: str, db: Transaction) -> list[st
 def _read_rows(
     session: str, selection: Selection, db: Transaction
 ) -> tuple[list[CallRow], set[str]]:
-    """Returns all of a session's own rows, and the ids of those that are selected."""
+    """Return all of a session's own rows, and the ids of those that are selected."""
     condition, parameters = where(db, replace(selection, session=None))
     query = f"SELECT id FROM ledger WHERE session = ? AND {condition}"
     selected = {call for (call,) in db.execute(query, (session, *parameters))}

@@ -142,7 +142,7 @@ class Rerun:
         self._to_yield.append(Prediction(row, self._latest, overflow))
 
     async def _compaction(self, point: r.CompactionPoint) -> None:
-        """Between runs it is the user who asks for a compaction, and would do so again."""
+        """Note a recorded compaction. Repeat one between runs, since the user asked for that."""
         if point.summarised:
             self._summary_due = point.compaction.summary
         if self._recorded.idle:
