@@ -170,7 +170,7 @@ def test_the_command_explains_a_session_and_ranks_tools(db):
     assert "had been sent before" in lines[1]
     assert lines[5].startswith("Result of read_log")
     assert "huge.log" in lines[5]
-    for words in ("Shares are estimates", "Lost to 2 failed attempts: ~", "Avoided by cuts"):
+    for words in ("Shares are estimates", "Lost to 2 failed calls: ~", "Avoided by cuts"):
         assert any(line.startswith(words) for line in lines)
     found = json.loads(tallyloop("explain", "eventful", "--db", db, "--json").stdout)
     assert sum(s["input_tokens"] for s in found["shares"]) == found["usage"]["input_tokens"]

@@ -75,7 +75,7 @@ async def test_the_tooltip_opens_by_mouse_and_keyboard_and_a_session_page_works(
         await expect(tip).to_be_hidden()
         await button.hover()
         await expect(tip).to_contain_text("re-send the conversation context on every step")
-        await expect(tip).to_contain_text(f"{shares[0]}% of this input was re-sent")
+        await expect(tip).to_contain_text(f"{shares[0]}% of this input had been sent before")
         await expect(tip).to_contain_text(f"{shares[1]}% was cached")
         await page.mouse.move(0, 0)
         await expect(tip).to_be_hidden()

@@ -50,16 +50,16 @@ from tallyloop.core.view import Compaction, View
 from tallyloop.core.waiting import Decision, Pending, Wait
 from tallyloop.core.window import LearnedWindow
 from tallyloop.frontend import PromptPrefix
+from tallyloop.reports.periods import EPOCH
 from tallyloop.reports.timeline import SILENT
 from tallyloop.testing import Reply, ScriptedModel, call
 from tallyloop.web import serving, session_links, transcript
-from tallyloop.web.blocks import moment
 from tallyloop.web.direction import direction_of
 
 
 def journal_with_every_record():
     def row(id):
-        return CallRow(id, "s", "run", "p", "m", moment(0), Usage(5))
+        return CallRow(id, "s", "run", "p", "m", EPOCH, Usage(5))
 
     def reply(effect, message):
         closing = Closing(CallStatus.OK, UsageSource.PROVIDER, Usage(5, 1))
@@ -352,7 +352,7 @@ async def test_a_session_without_a_call_has_its_labels_and_times_have_seconds(db
 
 
 async def test_a_call_whose_process_died_is_not_shown_as_open(db):
-    row = CallRow("c", "s", "run", "p", "m", moment(0), Usage(5), root_session="s")
+    row = CallRow("c", "s", "run", "p", "m", EPOCH, Usage(5), root_session="s")
     await append(db, "s", r.InputAppended(UserMessage("Go.")), r.RunStarted("run"))
     await append(db, "s", r.CallOpened(1, row))
     statuses = {tag.get("data-status") for tag in (await shown(db)).tags}

@@ -6,6 +6,7 @@ codes, which a terminal would act on.
 
 import json
 import re
+from collections.abc import Sequence
 from itertools import compress, count
 from operator import ne
 
@@ -117,6 +118,17 @@ def excerpt(text: str, width: int) -> str:
     if len(line) <= width and len(text) <= chars_read:
         return line
     return line[: width - 3] + "..."
+
+
+def list_names(names: Sequence[str], most: int) -> str:
+    """Return the first `most` names on one line, as in "read, write and 3 more".
+
+    A name of more than 80 characters is shortened.
+    """
+    shown = ", ".join(excerpt(name, 80) for name in names[:most])
+    if len(names) > most:
+        return f"{shown} and {len(names) - most:,} more"
+    return shown
 
 
 def require_name(what: str, value: object) -> None:

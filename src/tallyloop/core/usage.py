@@ -312,6 +312,11 @@ class CallRow(Value, frozen=True):
         return fields
 
 
+def spec_in(row: CallRow) -> str:
+    """Return the `provider:name` of the model that made a call."""
+    return f"{row.provider}:{row.model}"
+
+
 def utc_text(moment: datetime) -> str:
     """Write a time in ISO 8601 to the millisecond, as in "2026-01-31T09:30:00.000Z".
 

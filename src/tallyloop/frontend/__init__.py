@@ -18,6 +18,7 @@ from tallyloop.core.text import (
     escape_invisible,
     excerpt,
     join_fragments,
+    list_names,
     require_name,
     without_surrogates,
 )
@@ -61,6 +62,7 @@ __all__ = [
     "is_loopback",
     "join_fragments",
     "keys_optional",
+    "list_names",
     "models_of",
     "new_id",
     "provider_of",

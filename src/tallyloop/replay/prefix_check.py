@@ -6,7 +6,7 @@ A tool's options, such as `approval`, are no part of that. They count at the ste
 from collections.abc import Sequence
 
 from tallyloop.core.messages import PromptPrefix, ToolSpec
-from tallyloop.core.text import excerpt
+from tallyloop.core.text import list_names
 from tallyloop.replay.findings import Finding
 from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.wording import json_text, messages_text, tool_text
@@ -44,7 +44,9 @@ def _compare_tools(recorded: Sequence[ToolSpec], now: Sequence[ToolSpec]) -> Fin
         "Descriptions changed": described,
         "Schemas changed": reshaped,
     }
-    summary = " ".join(f"{what}: {_listed(names)}." for what, names in changes.items() if names)
+    summary = " ".join(
+        f"{what}: {list_names(names, _NAMES_LISTED)}." for what, names in changes.items() if names
+    )
     if not summary:
         if list(old) == list(new):
             return None
@@ -64,9 +66,3 @@ def _schemas_differ(old: ToolSpec, new: ToolSpec) -> bool:
     if old.parameters == new.parameters:
         return False
     return json_text(old.parameters) != json_text(new.parameters)
-
-
-def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(excerpt(name, 80) for name in names[:_NAMES_LISTED])
-    more = len(names) - _NAMES_LISTED
-    return f"{shown} and {more} more" if more > 0 else shown

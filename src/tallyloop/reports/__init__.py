@@ -19,6 +19,7 @@ from tallyloop.reports.analysis import SessionAnalysis
 from tallyloop.reports.annotations import Annotations, Milestone, annotations_of
 from tallyloop.reports.attribution import Explanation, Ranking, Remainder, explain
 from tallyloop.reports.cache_misses import CacheMiss, MissCause
+from tallyloop.reports.callless_runs import runs_without_calls
 from tallyloop.reports.caps import CapUsage, cap_usage
 from tallyloop.reports.choices import FilterChoices, filter_choices
 from tallyloop.reports.export import csv_text, sessions_csv_text
@@ -26,7 +27,6 @@ from tallyloop.reports.finding import (
     FoundSessions,
     count_sessions,
     find_sessions,
-    runs_without_calls,
 )
 from tallyloop.reports.formatting import (
     format_arguments,

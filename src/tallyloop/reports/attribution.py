@@ -58,7 +58,7 @@ class Explanation(Value, frozen=True):
         steps: Every call, oldest first.
         lost: The sum of the calls that failed, were cancelled or were lost in a crash.
         avoided_tokens: The estimated input that cuts and compaction kept out of the calls.
-        replays: The analysis of the session, and then of each of its sub-agents, by id.
+        replays: The older name of `analyses`.
     """
 
     session: str
@@ -68,6 +68,11 @@ class Explanation(Value, frozen=True):
     lost: Totals
     avoided_tokens: int
     replays: dict[str, SessionAnalysis]
+
+    @property
+    def analyses(self) -> dict[str, SessionAnalysis]:
+        """The analysis of the session, and then of each of its sub-agents, by id."""
+        return self.replays
 
     @property
     def resent_tokens(self) -> int:
@@ -142,7 +147,7 @@ async def explain(store: Store, session: str) -> Explanation:
     rows = await store.calls(session)
     query = f"SELECT id FROM sessions WHERE id IN ({FAMILY}) AND seq > 0 ORDER BY id"
     family = await store.read(lambda db: [id for (id,) in db.execute(query, [session]).fetchall()])
-    analyses = await analyse_sessions(store, rows, even_without_calls=[session, *family])
+    analyses = await _analyse(store, [session, *family], rows)
     shares: list[Share] = []
     steps_by_call: dict[str, Step] = {}
     for analysis in analyses.values():
@@ -160,11 +165,11 @@ async def explain(store: Store, session: str) -> Explanation:
     )
 
 
-async def analyse_sessions(
-    store: Store, rows: Sequence[CallRow], even_without_calls: Iterable[str] = ()
+async def _analyse(
+    store: Store, sessions: Iterable[str], rows: Sequence[CallRow]
 ) -> dict[str, SessionAnalysis]:
-    """Analyse each session that made one of these calls, and charge it only for those."""
-    rows_by_session: dict[str, list[CallRow]] = {session: [] for session in even_without_calls}
+    """Analyse these sessions and any other that made one of these calls, each with its own."""
+    rows_by_session: dict[str, list[CallRow]] = {session: [] for session in sessions}
     for row in rows:
         rows_by_session.setdefault(row.session, []).append(row)
     analyses = {}

@@ -4,12 +4,12 @@ import csv
 import io
 import unicodedata
 from collections.abc import AsyncIterator, Iterable, Sequence
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 from typing import Any
 
 from tallyloop.core import codec
 from tallyloop.core.text import escape_controls
-from tallyloop.core.usage import Usage, utc_text
+from tallyloop.core.usage import CallRow, Usage, utc_text
 from tallyloop.reports import queries
 from tallyloop.reports.finding import every_session
 from tallyloop.reports.selection import Selection
@@ -104,37 +104,16 @@ async def csv_text(
             raised before the first piece.
         StoreError: The store cannot be read.
     """
-    zone = (selection or Selection()).zone
-    lines: list[Sequence[object]]
-    if calls:
-        lines = [_CALL_COLUMNS]
-        async for row in queries.calls(store, selection):
-            fields = row.as_dict() | {"labels": codec.dumps(row.labels).decode()}
-            fields["billed"] = "true" if row.billed else "false"
-            local_start = row.started_at.astimezone(zone)
-            fields["started_at_local"] = local_start.isoformat(timespec="milliseconds")
-            fields["time_zone"] = str(zone)
-            lines.append([fields[name] for name in _CALL_COLUMNS])
-            if len(lines) == _LINES_PER_PIECE:
-                yield _to_csv(lines)
-                lines = []
-        yield _to_csv(lines)
+    selection = selection or Selection()
+    if not calls:
+        yield _to_csv(await _lines_of_sums(store, selection, by))
         return
-
-    if by:
-        report = await queries.breakdown(store, by, selection)
-        columns = (*report.by, *_SUM_COLUMNS)
-        if "day" in report.by or "month" in report.by:
-            columns += ("time_zone",)
-        sums = report.as_dicts()
-    else:
-        total = await queries.total(store, selection)
-        columns = _SUM_COLUMNS
-        sums = [total.as_dict()]
-    lines = [columns]
-    for fields in sums:
-        fields |= _estimated_counts(fields) | {"time_zone": str(zone)}
-        lines.append([fields[name] for name in columns])
+    lines: list[Sequence[object]] = [_CALL_COLUMNS]
+    async for row in queries.calls(store, selection):
+        lines.append(_call_line(row, selection.zone))
+        if len(lines) == _LINES_PER_PIECE:
+            yield _to_csv(lines)
+            lines = []
     yield _to_csv(lines)
 
 
@@ -170,6 +149,41 @@ async def sessions_csv_text(
         header = []
 
 
+async def _lines_of_sums(
+    store: Store, selection: Selection, by: Sequence[str]
+) -> list[Sequence[object]]:
+    """Return the header, and then a line for each group or else one for the total."""
+    if by:
+        report = await queries.breakdown(store, by, selection)
+        columns = (*report.by, *_SUM_COLUMNS)
+        if "day" in report.by or "month" in report.by:
+            columns += ("time_zone",)
+        sums = report.as_dicts()
+    else:
+        total = await queries.total(store, selection)
+        columns = _SUM_COLUMNS
+        sums = [total.as_dict()]
+    lines: list[Sequence[object]] = [columns]
+    for fields in sums:
+        fields |= _estimated_counts(fields) | {"time_zone": str(selection.zone)}
+        lines.append([fields[name] for name in columns])
+    return lines
+
+
+def _call_line(row: CallRow, zone: tzinfo) -> list[object]:
+    fields = row.as_dict() | {
+        "labels": codec.dumps(row.labels).decode(),
+        "billed": "true" if row.billed else "false",
+        "started_at_local": _local_text(row.started_at, zone),
+        "time_zone": str(zone),
+    }
+    return [fields[name] for name in _CALL_COLUMNS]
+
+
+def _local_text(moment: datetime, zone: tzinfo) -> str:
+    return moment.astimezone(zone).isoformat(timespec="milliseconds")
+
+
 def _session_line(usage: SessionUsage, zone: tzinfo) -> list[object]:
     heading, fields = usage.heading, usage.tally.as_dict()
     fields |= _estimated_counts(fields) | {
@@ -180,7 +194,7 @@ def _session_line(usage: SessionUsage, zone: tzinfo) -> list[object]:
         "reason": heading.ending.reason,
         "title": heading.title,
         "updated_at": utc_text(heading.updated_at),
-        "updated_at_local": heading.updated_at.astimezone(zone).isoformat(timespec="milliseconds"),
+        "updated_at_local": _local_text(heading.updated_at, zone),
         "time_zone": str(zone),
     }
     return [fields[name] for name in _SESSION_COLUMNS]

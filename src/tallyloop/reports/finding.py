@@ -17,18 +17,22 @@ from msgspec.structs import replace
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.limits import require_count
 from tallyloop.core.messages import Value
-from tallyloop.loop.ids import time_of
 from tallyloop.reports.periods import to_ms
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sessions import SessionUsage, heading_of
-from tallyloop.reports.sql import checked_selection, sum_columns, tally_of, where
+from tallyloop.reports.sql import (
+    checked_selection,
+    first_and_last_ms,
+    needs_a_call,
+    sum_columns,
+    tally_of,
+    where,
+)
 from tallyloop.store import Store
 from tallyloop.store.accounting.ledger import FAMILY
 from tallyloop.store.engine import Engine
-from tallyloop.store.inbox import unstarted
-from tallyloop.store.indexing import index, listing
+from tallyloop.store.indexing import listing
 from tallyloop.store.indexing.filters import Clause, SessionFilter, checked_filter
-from tallyloop.store.schema import NEVER
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import engine_of, read_internal
 
@@ -47,18 +51,6 @@ _FAMILY_CALLS = (
     "WITH RECURSIVE family (member) AS (SELECT own.id FROM sessions own WHERE own.id = {session} "
     "UNION SELECT child.id FROM sessions child JOIN family ON child.parent = family.member) "
     "SELECT {columns} FROM family CROSS JOIN ledger WHERE session = member AND {condition}"
-)
-
-# These two name their columns as the ledger does, so that a selection applies to them.
-_INDEXED_RUNS = (
-    "SELECT s.id AS session, r.ended_at AS started_at, r.labels "
-    "FROM callless_runs r CROSS JOIN sessions s WHERE s.key = r.session AND s.parent IS NULL"
-)
-# In a journal of format 1, only calls have labels.
-_UNINDEXED_RUNS = (
-    "SELECT s.id AS session, s.updated_at AS started_at, '{}' AS labels FROM sessions s "
-    "WHERE s.parent IS NULL AND s.seq > 0 AND s.phase IN ('finished', 'failed', 'cancelled') "
-    "AND NOT EXISTS (SELECT 1 FROM ledger WHERE session = s.id)"
 )
 
 
@@ -173,60 +165,10 @@ async def count_sessions(
     wanted = _wanted(selected, None, status)
 
     def query(db: Transaction) -> int:
-        return sum(
-            1 for _ in _Finder(db, engine_of(store), selected, wanted).within("recent", None)
-        )
+        finder = _Finder(db, engine_of(store), selected, wanted)
+        return sum(1 for _ in finder.within("recent", None))
 
     return await read_internal(store, query)
-
-
-async def runs_without_calls(store: Store, selection: Selection | None = None) -> int:
-    """Count the runs that ended before they called a model, as when a spending cap refused them.
-
-    None of them succeeded, and no `Tally` includes them. A submitted input that failed before its
-    run began counts too, at the time that it was submitted. Sub-agents' runs are left out. In a
-    session that has not been indexed, a run counts only if the session made no call at all.
-
-    Args:
-        store: The store to read.
-        selection: The labels and the session that the runs must have, and the range in which they
-            must have ended. A selection by model, provider or purpose has no such runs.
-
-    Raises:
-        UnknownSession: The selection names a session that the store does not have.
-        StoreError: The store cannot be read.
-    """
-    selected = await checked_selection(store, selection)
-    if _needs_a_call(selected):
-        return 0
-
-    def query(db: Transaction) -> int:
-        condition, parameters = where(db, selected)
-        runs = _UNINDEXED_RUNS
-        if db.format >= index.FIRST_FORMAT:
-            runs = f"{_INDEXED_RUNS} UNION ALL {runs} AND active_at IS NULL"
-        counting = f"SELECT count(*) FROM ({runs}) AS runs WHERE {condition}"
-        return int(db.execute(counting, parameters).fetchone()[0]) + _count_unstarted(db, selected)
-
-    return await read_internal(store, query)
-
-
-def _count_unstarted(db: Transaction, selection: Selection) -> int:
-    """Count the submissions that failed to start. Only their ids say when they were made."""
-    labels = "m.labels" if db.format >= index.FIRST_FORMAT else "'{}'"
-    failed = (
-        f"SELECT m.id, s.id AS session, {labels} AS labels FROM submissions m "
-        f"CROSS JOIN sessions s WHERE s.key = m.session AND {unstarted.failed_to_start(db)}"
-    )
-    condition, parameters = where(db, replace(selection, since=None, until=None))
-    rows = db.execute(f"SELECT id FROM ({failed}) AS failed WHERE {condition}", parameters)
-    first, last = _first_and_last_ms(selection)
-    return sum(first <= time_of(id) <= last for (id,) in rows)
-
-
-def _first_and_last_ms(selection: Selection) -> tuple[int, int]:
-    since, until = selection.since, selection.until
-    return to_ms(since) if since else 0, to_ms(until) - 1 if until else NEVER
 
 
 def _wanted(selection: Selection, search: str | None, status: str | None) -> SessionFilter:
@@ -238,10 +180,6 @@ def _check_page(limit: int, offset: int) -> None:
     require_count("limit", limit, least=1)
     if type(offset) is not int or not 0 <= offset <= _LARGEST_OFFSET:
         raise ConfigError(f"offset must be a whole number from 0, not {offset!r}.")
-
-
-def _needs_a_call(selection: Selection) -> bool:
-    return bool(selection.model or selection.provider or selection.purpose)
 
 
 class _Finder:
@@ -265,7 +203,7 @@ class _Finder:
             wanted = wanted._replace(rank=Clause(f"coalesce(({total.sql}), -1)", total.parameters))
         # A session is within the selection either by its calls, or by its labels and activity.
         by_calls = wanted.where(self._has_calls(selection))
-        if _needs_a_call(selection):
+        if needs_a_call(selection):
             return self._merged([by_calls], limit)
         by_activity = wanted._replace(labels=selection.labels).where(self._was_active())
         if not selection.labels:
@@ -280,10 +218,10 @@ class _Finder:
             return 0
         no_calls_in_range = self._has_calls(selection).negated()
         filters = []
-        if not _needs_a_call(selection):
+        if not needs_a_call(selection):
             labelled = wanted._replace(labels=selection.labels)
             filters.append(labelled.where(self._was_active().negated(), no_calls_in_range))
-        if _needs_a_call(selection) or selection.labels:
+        if needs_a_call(selection) or selection.labels:
             any_time = replace(selection, since=None, until=None)
             filters.append(wanted.where(no_calls_in_range, self._has_calls(any_time)))
         return sum(1 for _ in self._merged(filters, MOST_COUNTED_OUTSIDE))
@@ -305,7 +243,7 @@ class _Finder:
         return islice(distinct, limit)
 
     def _was_active(self) -> Clause:
-        return Clause("s.updated_at BETWEEN ? AND ?", _first_and_last_ms(self._selection))
+        return Clause("s.updated_at BETWEEN ? AND ?", first_and_last_ms(self._selection))
 
     def _has_calls(self, selection: Selection) -> Clause:
         calls = self._from_calls("1", selection)

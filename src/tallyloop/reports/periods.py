@@ -75,8 +75,3 @@ def unit_for(span: timedelta) -> Unit:
 def to_ms(moment: datetime) -> int:
     """Return Unix milliseconds, rounded up so that stored times compare as with `moment`."""
     return -((EPOCH - moment) // timedelta(milliseconds=1))
-
-
-def from_ms(unix_ms: int) -> datetime:
-    """Return the moment, in UTC, of a stored time."""
-    return EPOCH + timedelta(milliseconds=unix_ms)

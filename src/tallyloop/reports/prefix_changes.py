@@ -1,14 +1,13 @@
 """Says in words where two prompt prefixes differ."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tallyloop.core.messages import PromptPrefix, ToolSpec
-from tallyloop.core.text import excerpt, first_difference
+from tallyloop.core.text import first_difference, list_names
 
 _CHARS_BEFORE = 20
 _CHARS_SHOWN = 60
 _NAMES_SHOWN = 5
-_NAME_CHARS = 64
 
 
 def system_change(before: str, after: str) -> str:
@@ -38,7 +37,11 @@ def tool_change(before: PromptPrefix, after: PromptPrefix) -> str:
         "removed": [name for name in old if name not in new],
         "changed": [name for name in new if name in old and new[name] != old[name]],
     }
-    changes = [f"{verb} {_listed(names)}" for verb, names in names_by_change.items() if names]
+    changes = [
+        f"{verb} {list_names(names, _NAMES_SHOWN)}"
+        for verb, names in names_by_change.items()
+        if names
+    ]
     if before.hosted_tools != after.hosted_tools:
         changes.append("other hosted tools")
     if changes:
@@ -51,10 +54,3 @@ def tool_change(before: PromptPrefix, after: PromptPrefix) -> str:
 def _as_sent(tools: Iterable[ToolSpec]) -> dict[str, str]:
     # Equal dicts may have their keys in another order, which is other bytes to a cache.
     return {tool.name: repr((tool.description, tool.parameters)) for tool in tools}
-
-
-def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(excerpt(name, _NAME_CHARS) for name in names[:_NAMES_SHOWN])
-    if len(names) > _NAMES_SHOWN:
-        return f"{shown} and {len(names) - _NAMES_SHOWN:,} more"
-    return shown

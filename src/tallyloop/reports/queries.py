@@ -14,9 +14,16 @@ from tallyloop.core.errors import ConfigError
 from tallyloop.core.messages import Value
 from tallyloop.core.text import excerpt, require_name
 from tallyloop.core.usage import CallRow
-from tallyloop.reports.periods import Unit, from_ms, period_of, periods, unit_for
+from tallyloop.reports.periods import Unit, period_of, periods, unit_for
 from tallyloop.reports.selection import Selection
-from tallyloop.reports.sql import checked_selection, session_column, sum_columns, tally_of, where
+from tallyloop.reports.sql import (
+    checked_selection,
+    read_calls,
+    session_column,
+    sum_columns,
+    tally_of,
+    where,
+)
 from tallyloop.reports.tally import Tally
 from tallyloop.store import Store
 from tallyloop.store.accounting import ledger
@@ -296,7 +303,7 @@ def _start_of_call(
     condition, parameters = where(db, selection)
     query = f"SELECT started_at FROM ledger WHERE {condition} ORDER BY 1 {order} LIMIT 1 OFFSET ?"
     row = db.execute(query, (*parameters, skip)).fetchone()
-    return from_ms(row[0]) if row else None
+    return ledger.from_ms(row[0]) if row else None
 
 
 def _read_series(db: Transaction, selection: Selection) -> Series:
@@ -327,8 +334,4 @@ def _read_batch(db: Transaction, selection: Selection) -> tuple[list[CallRow], S
     remaining = None
     if last_call:
         selection, remaining = _split(selection, last_call + _MILLISECOND)
-    condition, parameters = where(db, selection)
-    columns = ledger.CALL_COLUMNS
-    query = f"SELECT {ledger.select_list(db, columns)} FROM ledger WHERE {condition}"
-    rows = db.execute(f"{query} ORDER BY started_at, root_session, rowid", parameters)
-    return [ledger.call_row(dict(zip(columns, row, strict=True))) for row in rows], remaining
+    return read_calls(db, selection, "started_at, root_session, rowid"), remaining

@@ -8,11 +8,11 @@ from tallyloop.core.errors import ConfigError
 from tallyloop.core.messages import Value
 from tallyloop.core.state import Phase
 from tallyloop.reports.forks import fork_source
-from tallyloop.reports.periods import from_ms
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sql import checked_selection, session_column, sum_columns, tally_of, where
 from tallyloop.reports.tally import Tally
 from tallyloop.store import Store
+from tallyloop.store.accounting.ledger import from_ms
 from tallyloop.store.endings import SessionEnding
 from tallyloop.store.indexing import listing
 from tallyloop.store.sql import Transaction

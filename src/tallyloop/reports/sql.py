@@ -4,12 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from tallyloop.core.errors import ConfigError, UnknownSession
-from tallyloop.core.usage import Usage
+from tallyloop.core.usage import CallRow, Usage
 from tallyloop.reports.periods import to_ms
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.tally import Tally
 from tallyloop.store import Database, Store
-from tallyloop.store.accounting.ledger import FAMILY, billed_sums
+from tallyloop.store.accounting.ledger import (
+    CALL_COLUMNS,
+    FAMILY,
+    billed_sums,
+    call_row,
+    select_list,
+)
+from tallyloop.store.schema import NEVER
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import read_internal
 
@@ -109,6 +116,40 @@ def where(db: Database, selection: Selection) -> tuple[str, list[Any]]:
     for name, value in selection.labels.items():
         require(f"{db.label()} = ?", name, value)
     return " AND ".join(conditions) or "1 = 1", parameters
+
+
+def read_calls(
+    db: Transaction, selection: Selection, order_by: str, made_by: str | None = None
+) -> list[CallRow]:
+    """Return the selected rows. With `made_by`, return only that session's own."""
+    condition, parameters = where(db, selection)
+    if made_by is not None:
+        condition, parameters = f"session = ? AND {condition}", [made_by, *parameters]
+    rows = db.execute(
+        f"SELECT {select_list(db, CALL_COLUMNS)} FROM ledger WHERE {condition} ORDER BY {order_by}",
+        parameters,
+    )
+    return [call_row(dict(zip(CALL_COLUMNS, row, strict=True))) for row in rows]
+
+
+def sessions_with_calls(selection: Selection, after: str, limit: int, db: Transaction) -> list[str]:
+    """Return in order the next ids after `after` of the sessions that made a selected call."""
+    condition, parameters = where(db, selection)
+    query = f"SELECT DISTINCT session FROM ledger WHERE session > ? AND {condition} ORDER BY 1"
+    rows = db.execute(f"{query} LIMIT {limit:d}", (after, *parameters))
+    return [session for (session,) in rows]
+
+
+def needs_a_call(selection: Selection) -> bool:
+    """Say whether the selection names something that only a call has, such as a model."""
+    return bool(selection.model or selection.provider or selection.purpose)
+
+
+def first_and_last_ms(selection: Selection) -> tuple[int, int]:
+    """Return the first and the last stored time that are within the selection's range."""
+    first = to_ms(selection.since) if selection.since else 0
+    last = to_ms(selection.until) - 1 if selection.until else NEVER
+    return first, last
 
 
 def session_column(selection: Selection) -> str:

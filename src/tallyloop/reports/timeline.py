@@ -126,7 +126,7 @@ class TimelineBuilder:
             case r.Cut(index=index):
                 history[index].cut = self._add_event(entry, about=[history[index]])
             case r.CompactionPoint(compaction=compaction):
-                anchor = self._lasting(f"n{compaction.start}")
+                anchor = self._unique_anchor(f"n{compaction.start}")
                 self._add_event(entry, anchor, history[compaction.start : compaction.start + 1])
                 self.anchors[id(compaction.note)] = anchor
             case r.InputRefused(index=index):
@@ -151,7 +151,7 @@ class TimelineBuilder:
             case r.Interrupted():
                 self._add_event(entry, about=self._under_way(before))
             case r.Deferred():
-                self._put_off(entry, self._under_way(before))
+                self._note_deferral(entry, self._under_way(before))
             case _:
                 self._add_event(entry)
 
@@ -161,7 +161,7 @@ class TimelineBuilder:
             return [self.timeline.calls[state.open_call.id]]
         return [self._tools[call] for call, slot in state.batch.items() if slot.running]
 
-    def _put_off(self, entry: r.Entry, items: list[TimelineItem]) -> None:
+    def _note_deferral(self, entry: r.Entry, items: list[TimelineItem]) -> None:
         """Note that these calls, though recorded as starting, did not start."""
         if items:
             self._add_event(entry, about=items)
@@ -169,7 +169,7 @@ class TimelineBuilder:
             if isinstance(item, MessageItem):
                 item.updates.append(entry)
 
-    def _lasting(self, name: str) -> str:
+    def _unique_anchor(self, name: str) -> str:
         """Return an anchor that is `name` itself only the first time."""
         earlier = self._uses[name]
         self._uses[name] += 1
@@ -222,7 +222,7 @@ class TimelineBuilder:
         self, entry: r.Entry, message: Message | None, tool_call: ToolCall | None = None
     ) -> MessageItem:
         index = len(self.timeline.history)
-        anchor = self._lasting(f"m{index}")
+        anchor = self._unique_anchor(f"m{index}")
         item = MessageItem(
             anchor=anchor, entry=entry, index=index, message=message, tool_call=tool_call
         )

@@ -15,10 +15,9 @@ from tallyloop.reports.analysis import SessionAnalysis
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sessions import ranked_sessions
 from tallyloop.reports.shares import Cause, Share
-from tallyloop.reports.sql import checked_selection, where
+from tallyloop.reports.sql import checked_selection, read_calls, sessions_with_calls, where
 from tallyloop.reports.tally import Tally, add_known
 from tallyloop.store import Store, journal
-from tallyloop.store.accounting import ledger
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import read_internal
 
@@ -189,16 +188,14 @@ class _Batch(NamedTuple):
 
 
 def _read_batch(store_name: str, selection: Selection, after: str, db: Transaction) -> _Batch:
-    condition, parameters = where(db, selection)
-    query = f"SELECT DISTINCT session FROM ledger WHERE session > ? AND {condition} ORDER BY 1"
-    ids = db.execute(f"{query} LIMIT {_SESSIONS_PER_READ}", (after, *parameters)).fetchall()
+    ids = sessions_with_calls(selection, after, _SESSIONS_PER_READ, db)
     shares, roots = [], 0
-    for (session,) in ids:
-        rows = _own_calls(selection, session, db)
+    for session in ids:
+        rows = read_calls(db, selection, "rowid", made_by=session)
         shares += _shares_of(db, store_name, session, rows)
         if not rows[0].parent_session or session == selection.session:
             roots += 1
-    return _Batch(shares, roots, ids[-1][0] if len(ids) == _SESSIONS_PER_READ else None)
+    return _Batch(shares, roots, ids[-1] if len(ids) == _SESSIONS_PER_READ else None)
 
 
 def _read_sample(
@@ -209,7 +206,7 @@ def _read_sample(
     all_weight = sampling.weight_of(total.usage.input_tokens, total.cost, total)
     estimate = _Estimate()
     for session, count in points.items():
-        rows = _own_calls(selection, session, db)
+        rows = read_calls(db, selection, "rowid", made_by=session)
         own = Totals.of(rows)
         weight = sampling.weight_of(own.usage.input_tokens, own.cost, total)
         stands_for = count / points.total() * all_weight / weight
@@ -268,16 +265,6 @@ def _add_shares(tools: dict[str, ToolShare], shares: Iterable[Share]) -> int:
 
 def _ranked(tools: Iterable[ToolShare]) -> tuple[ToolShare, ...]:
     return tuple(sorted(tools, key=lambda tool: (-tool.input_tokens, tool.tool)))
-
-
-def _own_calls(selection: Selection, session: str, db: Transaction) -> list[CallRow]:
-    condition, parameters = where(db, selection)
-    columns = ledger.CALL_COLUMNS
-    query = (
-        f"SELECT {ledger.select_list(db, columns)} FROM ledger WHERE session = ? AND {condition}"
-    )
-    rows = db.execute(f"{query} ORDER BY rowid", (session, *parameters))
-    return [ledger.call_row(dict(zip(columns, row, strict=True))) for row in rows]
 
 
 def _shares_of(db: Transaction, store_name: str, session: str, rows: list[CallRow]) -> list[Share]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from tallyloop import CallRow, Document, Image
+from tallyloop import CallRow, Document, Entry, Image
 from tallyloop.reports import Step
 from tallyloop.web.passages import Passage
 from tallyloop.web.sources import Source
@@ -35,7 +35,7 @@ class Block:
             call to a model, or "event".
         anchor: Its id in the page.
         label: Its heading.
-        topic: What a long run of blocks like it is called. Such a run is folded away.
+        topic: What several blocks like it in a row are called. Many in a row are folded away.
         tone: For an event or a call, "bad" or "warn" if it should stand out.
         status: The word for its badge. For a tool that is the result's status, or what the call
             waits for.
@@ -107,6 +107,6 @@ class Block:
         yield from (source.whole for source in self.sources if source.whole)
 
 
-def moment(unix_ms: int) -> datetime:
+def time_of(entry: Entry) -> datetime:
     """Return the time of a journal entry, in UTC."""
-    return datetime.fromtimestamp(unix_ms / 1000, UTC)
+    return datetime.fromtimestamp(entry.at / 1000, UTC)

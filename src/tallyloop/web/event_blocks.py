@@ -7,9 +7,9 @@ from msgspec.structs import asdict
 
 from tallyloop import Limits
 from tallyloop import records as r
-from tallyloop.frontend import PromptPrefix, excerpt, role_of
+from tallyloop.frontend import PromptPrefix, excerpt, list_names, role_of
 from tallyloop.reports import CallItem, EventItem, MessageItem, TimelineItem, format_count
-from tallyloop.web.blocks import Block, Reference, moment
+from tallyloop.web.blocks import Block, Reference, time_of
 from tallyloop.web.passages import Passage
 
 _NAME_CHARS = 80
@@ -39,7 +39,7 @@ def event_block(item: EventItem) -> Block:
             or _course_of_run(item)
             or _event(type(item.entry.record).__name__, "other events")
         )
-    return replace(block, anchor=item.anchor, at=moment(item.entry.at))
+    return replace(block, anchor=item.anchor, at=time_of(item.entry))
 
 
 def opening_block(item: EventItem) -> Block:
@@ -200,7 +200,9 @@ def _prefix_change(item: EventItem, prefix: PromptPrefix, earlier: PromptPrefix)
         "Removed": [name for name in old if name not in new],
         "Redefined": [name for name in new if name in old and new[name] != old[name]],
     }
-    text = " ".join(f"{how}: {_listed(names)}." for how, names in differences.items() if names)
+    text = " ".join(
+        f"{how}: {list_names(names, _NAMES_LISTED)}." for how, names in differences.items() if names
+    )
     label = f"The {' and '.join(changed) or 'prompt'} changed"
     return replace(_event(label, "changes of prompt or tools", text), folded=folded)
 
@@ -227,12 +229,6 @@ def _tools_and_examples(
         text = "\n\n".join(f"{role_of(message)}: {message.text}" for message in prefix.examples)
         passages.append(Passage(f"{item.anchor}-examples", "Examples", text))
     return tuple(passages)
-
-
-def _listed(names: list[str]) -> str:
-    shown = ", ".join(names[:_NAMES_LISTED])
-    more = len(names) - _NAMES_LISTED
-    return f"{shown} and {more:,} more" if more > 0 else shown
 
 
 def _limits(limits: Limits) -> str:

@@ -26,16 +26,15 @@ from tallyloop import (
 from tallyloop import records as r
 from tallyloop.frontend import escape_invisible, is_input
 from tallyloop.reports import MessageItem, format_arguments, format_decision
-from tallyloop.web.blocks import Block, Reference, Remark, moment
+from tallyloop.web.blocks import Block, Reference, Remark, time_of
 from tallyloop.web.event_blocks import cause_of_cut
 from tallyloop.web.passages import Passage
 from tallyloop.web.sources import hosted_uses_of, sources_of
 
 _RESULT_PREVIEW_CHARS = 260
 _TOOL_NAME_CHARS = 120
-_OTHER_NAME_CHARS = (
-    300  # templates/blocks.html shows this much of a document's or hosted tool's name.
-)
+# templates/blocks.html shows this much of a document's or hosted tool's name.
+_OTHER_NAME_CHARS = 300
 _ORIGINS = {r.Forked: "Inherited", r.MessagesAdded: "Imported", r.HistoryReplaced: "Put in"}
 _WAITS = {
     Wait.APPROVAL: "waited for approval",
@@ -108,7 +107,7 @@ def _input_block(item: MessageItem, message: UserMessage | SystemMessage, status
         anchor=item.anchor,
         label=label,
         status=status,
-        at=None if type(item.entry.record) in _ORIGINS else moment(item.entry.at),
+        at=None if type(item.entry.record) in _ORIGINS else time_of(item.entry),
         body=Passage(item.anchor, "Message", message.text),
         images=tuple(message.images),
         documents=tuple(message.documents),
@@ -192,7 +191,7 @@ def _remarks(item: MessageItem, name: str, decisions: Sequence[StoredDecision]) 
             arguments_text = format_arguments(ToolCall(name, changes[entry.seq]))
             changed = Passage(key, f"Changed arguments of {name}", arguments_text, exact=True)
         if text:
-            yield Remark(text, moment(entry.at), changed)
+            yield Remark(text, time_of(entry), changed)
 
 
 def _describe_wait(pending: Pending) -> str:

@@ -59,7 +59,7 @@ class Site:
             return error_page(503, "The store cannot be read", str(error))
 
     async def pulse(self, request: web.Request) -> web.Response:
-        """Serve the store's change marker, which static/page.js polls to know when to refresh."""
+        """Serve the store's change marker, which static/live.js polls to know when to refresh."""
         session = request.query.get("id")
         if session:
             require_name("A session id", session)
@@ -98,7 +98,7 @@ class Site:
             "filters": filters,
             "zone": filters.selection.zone,
             "store": self.store,
-            "pulse": await reports.change_marker(self.store, session),
+            "change_marker": await reports.change_marker(self.store, session),
         }
         return filters, values
 

@@ -26,6 +26,7 @@ from tallyloop.reports import (
     format_short,
 )
 from tallyloop.web.commands import Commands
+from tallyloop.web.costs import billed_cost, computed_cost
 from tallyloop.web.direction import direction_of
 
 _markdown = MarkdownIt("js-default", {"html": False, "breaks": True}).disable("image")
@@ -71,7 +72,9 @@ _templates = Environment(
 )
 _templates.filters |= {
     "arguments": format_arguments,
+    "billed": billed_cost,
     "code_spans": _render_code_spans,
+    "computed": computed_cost,
     "counted": format_count,
     "decision": format_decision,
     "invisible": escape_invisible,

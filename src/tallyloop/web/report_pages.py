@@ -74,7 +74,9 @@ class ReportPages:
             "latest": await reports.find_sessions(store, selection, limit=6),
             "waiting": waiting,
             "waiting_count": waiting_count,
-            "stalled_count": await reports.count_sessions(store, selection, status="interrupted"),
+            "interrupted_count": await reports.count_sessions(
+                store, selection, status="interrupted"
+            ),
             "usages": usages,
             "cap_count": cap_count,
         }
@@ -136,14 +138,15 @@ class ReportPages:
         filters, values = await self._site.begin_live_page(request, ("order", "read"))
         reads_all = filters.choice("read", ("sample", "all"), "sample") == "all"
         if reads_all:
-            del values["pulse"]  # It can take minutes, so the page does not update itself.
+            del values["change_marker"]  # It can take minutes, so the page does not update itself.
         report = await reports.by_tool(
             self._store, filters.selection, sample=not reads_all, full_total=False
         )
         order = filters.choice("order", _ORDERS, _default_order(report.total))
+        tools = sorted(report.tools, key=lambda tool: _rank(order, tool.cost, tool.input_tokens))
         values |= {
             "report": report,
-            "tools": sorted(report.tools, key=lambda t: _rank(order, t.cost, t.input_tokens)),
+            "tools": tools,
             "order": order,
             "orders": _ORDERS,
         }

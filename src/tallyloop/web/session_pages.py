@@ -13,15 +13,15 @@ from tallyloop import Document, reports
 from tallyloop.frontend import require_name
 from tallyloop.runner import Inbox
 from tallyloop.web import charts
-from tallyloop.web.agent_costs import costs_by_agent
 from tallyloop.web.blocks import Block
+from tallyloop.web.costs import costs_by_agent
 from tallyloop.web.filters import Filters
 from tallyloop.web.pages import Site
 from tallyloop.web.passages import CHARACTERS_PER_PAGE, Passage
 from tallyloop.web.recent_transcripts import RecentTranscripts
 from tallyloop.web.rendering import render_page
 from tallyloop.web.session_links import SessionLinks
-from tallyloop.web.transcript import Transcript, like_runs
+from tallyloop.web.transcript import Transcript, group_by_topic
 from tallyloop.web.waiting import read_waiting
 
 T = TypeVar("T")
@@ -55,10 +55,10 @@ class SessionPages:
         if filters["message"] or filters["call"]:
             raise web.HTTPFound(await self._locate(filters))
         explanation = await reports.explain(self._store, session)
-        headings = await reports.session_headings(self._store, list(explanation.replays))
+        headings = await reports.session_headings(self._store, list(explanation.analyses))
         transcripts = {
             member: Transcript(analysis, is_interrupted=headings[member].status == "interrupted")
-            for member, analysis in explanation.replays.items()
+            for member, analysis in explanation.analyses.items()
         }
         if filters.page > transcripts[session].pages:
             raise web.HTTPNotFound
@@ -161,7 +161,7 @@ def _render_session(transcripts: Mapping[str, Transcript], values: dict[str, Any
         steps=steps,
         chart=charts.per_call(steps, [links.to_step(step) for step in steps]) if steps else None,
         agents=costs_by_agent(explanation.session, explanation.steps),
-        like_runs=like_runs,
+        group_by_topic=group_by_topic,
         **values,
     )
 

@@ -199,9 +199,10 @@ class Transcript:
         return "not_started" if self._is_interrupted and not slot.starts else "queued"
 
 
-def like_runs(blocks: Iterable[Block]) -> list[list[Block]]:
-    """Divide blocks into runs that have the same topic. A block without one is a run by itself."""
-    return [list(run) for _, run in groupby(blocks, lambda block: block.topic or block.anchor)]
+def group_by_topic(blocks: Iterable[Block]) -> list[list[Block]]:
+    """Group neighbouring blocks that have the same topic. A block without one stands alone."""
+    groups = groupby(blocks, lambda block: block.topic or block.anchor)
+    return [list(group) for _, group in groups]
 
 
 def _paginate(

@@ -90,7 +90,7 @@ def _write_session(explanation: "Explanation", top: int) -> None:
         lost_tokens = lost.usage.input_tokens + lost.usage.output_tokens
         tokens = count_text(lost_tokens, estimated=lost.estimated_calls > 0)
         cost = f" ({format_cost(lost.cost)})" if lost.cost else ""
-        print(f"Lost to {format_count(lost.calls, 'failed attempt')}: {tokens} tokens{cost}.")
+        print(f"Lost to {format_count(lost.calls, 'failed call')}: {tokens} tokens{cost}.")
     if explanation.avoided_tokens:
         print(f"Avoided by cuts and compaction: ~{explanation.avoided_tokens:,} input tokens.")
     if explanation.cache_misses:

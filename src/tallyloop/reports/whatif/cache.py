@@ -40,18 +40,17 @@ class PromptCache:
     def __init__(self, model: GenerativeModel) -> None:
         self._model = model
         self._rules = cache_rules(spec_of(model))
-        self._lifetime = self._rules.lifetime
         # A mark is a cache breakpoint: a place in a request up to which it asks to be cached.
         self._sends_marks = self._marks_system = self._is_self_hosted = False
+        lasts_an_hour = False
         if isinstance(model, HttpModel):
             target = model.target
             self._rules = cache_rules(f"{model.provider}:{target.known_as}")
             self._sends_marks = target.caching in ("request", "messages")
             self._marks_system = target.caching == "messages"
             self._is_self_hosted = target.provider.self_hosted
-            self._lifetime = self._rules.lifetime
-            if self._sends_marks and target.prompt_cache == "1h":
-                self._lifetime = timedelta(hours=1)
+            lasts_an_hour = self._sends_marks and target.prompt_cache == "1h"
+        self._lifetime = timedelta(hours=1) if lasts_an_hour else self._rules.lifetime
         self._is_explicit = self._rules.is_explicit or self._sends_marks
         self._has_missed = False  # This is set once a recorded call has missed a fresh prefix.
         self._last_used: datetime | None = None

@@ -8,10 +8,10 @@ from msgspec.structs import asdict, replace
 
 from tallyloop.core.messages import Value
 from tallyloop.core.protocols import spec_of
-from tallyloop.core.usage import CallRow, Totals, to_cost, to_usd, usd_text
+from tallyloop.core.usage import CallRow, Totals, spec_in, to_cost, to_usd, usd_text
 from tallyloop.reports.whatif.changes import Changes
 from tallyloop.reports.whatif.rerun import Prediction
-from tallyloop.reports.whatif.stand_ins import StandIns, spec_in
+from tallyloop.reports.whatif.stand_ins import StandIns
 
 _OVERFLOWS_LISTED = 20
 _HELD_FIXED = (

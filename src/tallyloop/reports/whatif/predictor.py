@@ -8,11 +8,11 @@ from tallyloop.config.request import RequestCache
 from tallyloop.core.estimate import common_length
 from tallyloop.core.protocols import GenerativeModel, spec_of
 from tallyloop.core.state import AgentState
-from tallyloop.core.usage import SUMMARY, CallRow, Usage, UsageSource
+from tallyloop.core.usage import SUMMARY, CallRow, Usage, UsageSource, spec_in
 from tallyloop.reports.whatif.cache import CachedPrefix, PromptCache
 from tallyloop.reports.whatif.changes import Changes
 from tallyloop.reports.whatif.sizes import RequestSeries, TextCounts, predicted_input
-from tallyloop.reports.whatif.stand_ins import StandIns, cost_at, rescaled_cost, spec_in
+from tallyloop.reports.whatif.stand_ins import StandIns, cost_at, rescaled_cost
 from tallyloop.reports.whatif.tokenizer import LearnedTokenizer
 
 

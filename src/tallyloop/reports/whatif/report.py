@@ -10,7 +10,7 @@ from tallyloop.core.protocols import GenerativeModel
 from tallyloop.core.usage import CallRow, Price
 from tallyloop.models.billing import prices
 from tallyloop.reports.selection import Selection
-from tallyloop.reports.sql import checked_selection, where
+from tallyloop.reports.sql import checked_selection, sessions_with_calls, where
 from tallyloop.reports.whatif.changes import ALL_RESULTS, Changes
 from tallyloop.reports.whatif.outcome import Comparison, WhatIf
 from tallyloop.reports.whatif.predictor import Predictor
@@ -112,17 +112,12 @@ async def _predictions(
 async def _sessions(store: Store, selection: Selection) -> AsyncIterator[str]:
     """Yield the id of each session, sub-agents too, that has made a selected call."""
     after = ""
-    while batch := await read_internal(store, partial(_read_sessions, selection, after)):
+    while batch := await read_internal(
+        store, partial(sessions_with_calls, selection, after, _SESSIONS_PER_READ)
+    ):
         for session in batch:
             yield session
         after = batch[-1]
-
-
-def _read_sessions(selection: Selection, after: str, db: Transaction) -> list[str]:
-    condition, parameters = where(db, selection)
-    query = f"SELECT DISTINCT session FROM ledger WHERE {condition} AND session > ? ORDER BY 1"
-    found = db.execute(f"{query} LIMIT ?", (*parameters, after, _SESSIONS_PER_READ))
-    return [session for (session,) in found]
 
 
 def _read_rows(

@@ -14,13 +14,13 @@ from tallyloop.core.errors import ContextOverflow
 from tallyloop.core.fold import apply
 from tallyloop.core.request import Request
 from tallyloop.core.state import AgentState
-from tallyloop.core.usage import SUMMARY, CallRow, UsageSource
+from tallyloop.core.usage import SUMMARY, CallRow, UsageSource, spec_in
 from tallyloop.core.window import Window
 from tallyloop.reports.whatif import recorded_policy
 from tallyloop.reports.whatif.changes import Changes
 from tallyloop.reports.whatif.gate import OfflineGate
 from tallyloop.reports.whatif.predictor import Predictor
-from tallyloop.reports.whatif.stand_ins import StandIns, spec_in
+from tallyloop.reports.whatif.stand_ins import StandIns
 
 # If a session has no summary to go by, a new one is taken to have about this many tokens, and no
 # more than this share of what it summarises.

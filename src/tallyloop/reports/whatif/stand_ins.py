@@ -9,7 +9,7 @@ from tallyloop.core.draft import Draft
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.protocols import GenerativeModel, spec_of
 from tallyloop.core.request import Request
-from tallyloop.core.usage import EXACT, CallRow, Price, Served, Usage, to_cost
+from tallyloop.core.usage import EXACT, CallRow, Price, Served, Usage, spec_in, to_cost
 from tallyloop.core.window import Window
 from tallyloop.models.http_model import HttpModel
 from tallyloop.models.spec import keys_optional, open_model
@@ -116,11 +116,6 @@ class StandIns:
                 self._repriced[spec] = fitted
                 return fitted
         return published
-
-
-def spec_in(row: CallRow) -> str:
-    """Return the `provider:name` of the model that made a call."""
-    return f"{row.provider}:{row.model}"
 
 
 def cost_at(

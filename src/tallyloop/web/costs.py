@@ -1,4 +1,4 @@
-"""What each agent of one session spent, for the table on its page."""
+"""Divides a cost for the pages: into what was billed and what was computed, and by agent."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -22,18 +22,17 @@ class AgentCost(NamedTuple):
     first: Step
     totals: Totals
 
-    @property
-    def billed(self) -> int | None:
-        """The part of the cost that providers stated, if any did."""
-        return self.totals.billed_cost if self.totals.billed_calls else None
 
-    @property
-    def computed(self) -> int | None:
-        """The part of the cost that was worked out from token counts and prices, if any was."""
-        totals = self.totals
-        if totals.calls == totals.billed_calls + totals.unpriced_calls:
-            return None
-        return (totals.cost or 0) - totals.billed_cost
+def billed_cost(totals: Totals) -> int | None:
+    """Return the part of the cost that providers stated, if any did."""
+    return totals.billed_cost if totals.billed_calls else None
+
+
+def computed_cost(totals: Totals) -> int | None:
+    """Return the part of the cost that was worked out from token counts and prices, if any was."""
+    if totals.calls == totals.billed_calls + totals.unpriced_calls:
+        return None
+    return (totals.cost or 0) - totals.billed_cost
 
 
 def costs_by_agent(session: str, steps: Iterable[Step]) -> list[AgentCost]:
