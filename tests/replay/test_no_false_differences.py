@@ -326,3 +326,56 @@ async def test_an_answer_that_no_longer_parses_is_shown_with_the_reason_and_no_o
     difference = (await replay(store, "s", AgentConfig(output=Stricter))).difference
     assert difference.kind == "answer"
     assert "number" in difference.now.splitlines()[1] and "integer" not in difference.now
+
+
+def hooks_with(name, function):
+    return type("Checks", (Hooks,), {name: staticmethod(function)})()
+
+
+def guarded(**options):
+    return {"tools": [tool(**options)(look)]}
+
+
+def reads_deps(*arguments):
+    """A hook that changes nothing, with or without deps, so both replays match the recording."""
+    context = arguments[-1]
+    if context.deps and context.deps.is_strict:
+        raise Blocked
+
+
+def limit_of(context):
+    return context.deps.limit if context.deps else 100
+
+
+DECIDES_ON_LOOK = "What before_tool or an approval function decides on look"
+OFFERS_LOOK = "Whether and how look is offered"
+
+
+@pytest.mark.parametrize(
+    ("settings", "what"),
+    [
+        (guarded(approval=lambda context: context.deps.limit < 500), DECIDES_ON_LOOK),
+        (guarded(approval=lambda context: limit_of(context) > 500), DECIDES_ON_LOOK),
+        (guarded(enabled=lambda context: context.deps.is_strict), OFFERS_LOOK),
+        (guarded(enabled=lambda context: limit_of(context) > 0), OFFERS_LOOK),
+        ({"system": lambda context: f"Up to {limit_of(context)}."}, "The system prompt"),
+        (
+            {"history_filter": lambda messages, context: messages[-limit_of(context) :]},
+            "A notice, filter or final answer",
+        ),
+        ({"hooks": hooks_with("on_input", reads_deps)}, "What on_input decides"),
+        ({"hooks": hooks_with("before_tool", reads_deps)}, DECIDES_ON_LOOK),
+        ({"hooks": hooks_with("before_tool", lambda _, c: c.deps.limit / 0)}, DECIDES_ON_LOOK),
+        ({"hooks": hooks_with("after_tool", reads_deps)}, "What after_tool decides"),
+        ({"hooks": hooks_with("on_answer", reads_deps)}, "What on_answer decides"),
+    ],
+)
+async def test_what_lacks_deps_is_unchecked_even_if_it_matches_the_recording(settings, what):
+    config = AgentConfig(**{"tools": [look], **settings})
+    deps = SimpleNamespace(limit=100, is_strict=False)
+    store = await recorded(config, call("look"), "Done.", deps=deps)
+
+    without = await replay(store, "s", config)
+    assert unchecked(without) == [what]
+    assert all(each.avoidable for each in without.unchecked if each.what == what)
+    assert unchecked(await replay(store, "s", config, deps=deps)) == []

@@ -173,6 +173,10 @@ async def check_wave(
         return Finding(DifferenceKind.ERROR, summary, "", describe_error(error))
     now = plan.treatments
     differing = [id for id in recorded if not _is_same(recorded[id], now[id])]
+    for id in recorded:
+        # A predicate that raises makes its call wait, which may be just what the run recorded.
+        if id in plan.lacked_deps and id not in differing:
+            runtime.notes.skip_for_lack_of_deps(_decision_on(state.batch[id].call))
     if not differing:
         return None
 
@@ -215,8 +219,12 @@ async def _confirmed(
             return finding._replace(is_about_settings=runtime.is_approval_changed(call.name))
         return finding
 
-    what = f"What before_tool or an approval function decides on {excerpt(call.name, 80)}"
-    return await runtime.notes.confirmed(what, check)
+    return await runtime.notes.confirmed(_decision_on(call), check)
+
+
+def _decision_on(call: ToolCall) -> str:
+    """Return how the decision on a call is named in the list of what is unchecked."""
+    return f"What before_tool or an approval function decides on {excerpt(call.name, 80)}"
 
 
 def _treatments_in(state: AgentState, records: Sequence[r.Record]) -> dict[str, _Treatment]:

@@ -67,6 +67,10 @@ class Notes:
         else:
             self._unchecked[what, why] = Unchecked(what, why, self.session, self.step, 1, avoidable)
 
+    def skip_for_lack_of_deps(self, what: str) -> None:
+        """Note that something is unchecked because a function read `deps` that were not given."""
+        self.skip(what, NEEDS_DEPS, avoidable=True)
+
     async def confirmed(
         self, what: str, check: Callable[[], Awaitable[Finding | None]]
     ) -> Finding | None:
@@ -75,14 +79,17 @@ class Notes:
         A function may give another answer though its code is the same, because it lacks its `deps`
         or reads the clock. So after a finding the check is run again, and a finding that does not
         hold is only noted as unchecked.
+
+        A function that lacked its `deps` is unchecked even if nothing is found. Its answer, or what
+        the loop does when it raises, may match the recording by chance.
         """
         lacked_before, self.lacked_deps = self.lacked_deps, False
         try:
             finding = await check()
-            if finding is None:
-                return None
             if self.lacked_deps:
-                self.skip(what, NEEDS_DEPS, avoidable=True)
+                self.skip_for_lack_of_deps(what)
+                return None
+            if finding is None:
                 return None
             again = await check()
         finally:
