@@ -220,3 +220,42 @@ def test_an_override_wins_over_the_applications_keywords_while_it_lasts(db):
             assert Session(config, store=db, deps=real).config.deps is fake
         assert Session(config, store=db, deps=real).config.system is None
     assert Session(config, store=db, deps=real).config.deps is real
+
+
+@pytest.mark.parametrize("setting", ["system", "history_filter"])
+async def test_a_function_that_fails_for_lack_of_deps_is_named(db, setting):
+    run = session(db, ["ok"], **{setting: lambda *arguments: arguments[-1].deps.user})
+    with pytest.raises(AgentInteractionError, match=rf"The {setting} function .* Pass deps="):
+        await run.ask("go")
+
+
+async def test_a_function_that_fails_without_reading_deps_is_not_said_to_lack_them(db):
+    with pytest.raises(AgentInteractionError, match=r"^KeyError: 'user'$"):
+        await session(db, ["ok"], system=lambda context: {}["user"]).ask("go")
+
+
+async def test_an_override_reaches_a_subagent_that_was_made_earlier(db):
+    config = AgentConfig(ScriptedModel(["real"]), name="helper")
+    delegate = call("helper", task="Find it.")
+    helper = subagent(config, description="Helps.", system="Be brief.")
+    run = session(db, [delegate, "one", delegate, "two"], [helper])
+    with config.override(model=(fake := ScriptedModel(["fake"]))):
+        await run.ask("go")
+    await run.ask("again")
+    assert [run.history[index].text for index in (2, 6)] == ["fake", "real"]
+    assert fake.requests[0].system == "Be brief."
+
+
+async def is_large(amount):
+    return amount > 100
+
+
+@pytest.mark.parametrize("predicate", [lambda amount: amount > 100, is_large])
+async def test_the_log_says_why_a_misspelt_predicate_got_a_dict(db, caplog, predicate):
+    @tool(approval=predicate)
+    def pay(usd: int) -> str:
+        return "paid"
+
+    assert (await session(db, [call("pay", usd=0)], [pay]).ask("go")).stop == "paused"
+    assert "'amount' is not a parameter of the tool 'pay'" in caplog.text
+    assert "The tool's parameters are: usd." in caplog.text

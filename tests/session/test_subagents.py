@@ -14,7 +14,9 @@ from tallyloop import (
     ErrorKind,
     Limits,
     ModelError,
+    Price,
     Session,
+    SpendingCap,
     StateError,
     StoreError,
     ToolContext,
@@ -308,3 +310,21 @@ async def test_misuse_is_named():
     agent = make_agent([DELEGATE, "done"], [helper([])])
     await ask(agent)
     assert "needs a store" in results(agent.history)[0].text
+
+
+async def test_a_subagent_that_reaches_a_cap_is_not_logged_as_a_crash(db, caplog):
+    def dig() -> str:
+        return "more"
+
+    price = Price(input=1, output=1)
+    costly = Reply(calls=[call("dig")], usage=Usage(input_tokens=2_000_000))
+    run = Session(
+        ScriptedModel([DELEGATE], price=price),
+        tools=[helper(ScriptedModel([costly], price=price), [dig])],
+        store=db,
+        labels={"tenant": "tiny"},
+        limits=Limits(caps=[SpendingCap("tenant", usd=1, per="day")]),
+    )
+    assert (await run.ask("go")).stop == "limit"
+    assert "The sub-agent stopped early" in run.history[2].text
+    assert caplog.text == ""

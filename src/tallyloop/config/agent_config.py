@@ -173,8 +173,8 @@ class AgentConfig(Generic[Deps]):
         """In a test, change what the application's own code gets when it uses this configuration.
 
         Within the block, each session or agent that is made from this very object, in any thread,
-        has these settings. They win over its keywords. A handoff to it has them too, but a
-        sub-agent that was made from it earlier does not.
+        has these settings. They win over its keywords. A handoff to it has them too, and so
+        does a sub-agent that was made from it.
 
         Example:
             with config.override(model=ScriptedModel(["Hello."]), deps=fake_deps):
@@ -189,6 +189,14 @@ class AgentConfig(Generic[Deps]):
             _overrides[id(self)] = earlier
             if not earlier:
                 del _overrides[id(self)]
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """The settings that `override` has in force for this very object. Usually there are none.
+
+        Code that keeps a copy of a configuration can apply these to it, as `subagent` does.
+        """
+        return dict(_overrides.get(id(self), {}))
 
     def with_open_models(self) -> Self:
         """Return a copy in which each spec has become a model, as by `open_model`.

@@ -9,7 +9,7 @@ from tallyloop.core.errors import ConfigError
 from tallyloop.core.messages import Message, ToolResult
 from tallyloop.core.state import AgentState
 from tallyloop.core.view import is_input
-from tallyloop.loop.run_context import LiveRunContext
+from tallyloop.loop.run_context import LiveRunContext, explaining_lack_of_deps
 from tallyloop.loop.runtime import Runtime
 
 
@@ -26,8 +26,9 @@ async def filter_history(runtime: Runtime, cancel: CancelToken) -> None:
         return
     seen = [index for index in state.view.indexes(state.history) if index is not None]
     copies = {index: detached(state.history[index]) for index in seen}
-    with cancel.interrupting():
-        kept = function(list(copies.values()), LiveRunContext(runtime, cancel))
+    context = LiveRunContext(runtime, cancel)
+    with cancel.interrupting(), explaining_lack_of_deps("history_filter", context):
+        kept = function(list(copies.values()), context)
         if isawaitable(kept):
             kept = await kept
     given = {id(message) for message in copies.values()}

@@ -9,7 +9,7 @@ from tallyloop.core.contexts import RunContext
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.messages import PromptPrefix, ToolSpec
 from tallyloop.core.protocols import ToolExecutor
-from tallyloop.loop.run_context import LiveRunContext
+from tallyloop.loop.run_context import LiveRunContext, explaining_lack_of_deps
 from tallyloop.loop.runtime import LOG, Runtime
 
 
@@ -30,9 +30,10 @@ async def current_prefix(runtime: Runtime, cancel: CancelToken) -> PromptPrefix:
 
     context = LiveRunContext(runtime, cancel)
     with cancel.interrupting():
-        text = system(context) if callable(system) else system
-        if isawaitable(text):
-            text = await text
+        with explaining_lack_of_deps("system", context):
+            text = system(context) if callable(system) else system
+            if isawaitable(text):
+                text = await text
         offered = [await as_offered(components.advertiser, spec, context) for spec in specs]
     if not isinstance(text, str | None):
         raise ConfigError(f"The system function must return text, not a {type(text).__name__}.")

@@ -2,14 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from types import MappingProxyType
 from typing import Any
 
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.contexts import RunContext
 from tallyloop.core.detach import DetachedHistory
+from tallyloop.core.errors import AgentInteractionError, TallyloopError, describe_error
 from tallyloop.core.events import ToolProgress, TraceContext
 from tallyloop.core.messages import Message
 from tallyloop.core.usage import Totals
@@ -64,10 +65,12 @@ class LiveRunContext(RunContext):
         self._state = runtime.journal.state
         self._config = runtime.config
         self._cancel = cancel
+        self._lacked_deps = False
 
     @property
     def deps(self) -> Any:
         if self._config.deps is None:
+            self._lacked_deps = True
             self._runtime.note_lack_of_deps()
         return self._config.deps
 
@@ -136,6 +139,20 @@ class CallContext(LiveRunContext):
         slot = self._runtime.journal.state.batch.get(self._call_id)
         if slot and slot.running:
             self._runtime.emit(event)
+
+
+@contextmanager
+def explaining_lack_of_deps(setting: str, context: LiveRunContext) -> Iterator[None]:
+    """Name the likely cause if a setting's function finds no `deps` and then raises."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, TallyloopError) or not context._lacked_deps:
+            raise
+        raise AgentInteractionError(
+            f"The {setting} function read `deps`, and none were given. Pass deps=. They are never "
+            f"stored, so a resumed run needs them too. It raised {describe_error(error)}"
+        ) from error
 
 
 def join_call(run: RunContext) -> ParentCall | None:

@@ -11,9 +11,14 @@ from tallyloop import (
     Settings,
     Stop,
     ToolContext,
+    ToolError,
     run_subagent,
     tool,
 )
+
+
+class _StoppedEarly(AgentInteractionError, ToolError):
+    """A sub-agent has no answer, as at a limit. As a `ToolError`, this is not logged."""
 
 
 @AgentConfig.lists_keywords
@@ -46,9 +51,9 @@ def subagent(
         researcher = subagent(name="researcher", description="Looks up one fact.", tools=[search])
         session = Session("local", tools=[researcher])
     """
-    config = model if isinstance(model, AgentConfig) else AgentConfig(model)
+    given = model if isinstance(model, AgentConfig) else AgentConfig(model)
     # The models are opened once, so that all of the tool's calls share their connections.
-    config = config.replace(**settings).with_open_models()
+    config = given.replace(**settings).with_open_models()
     if config.name is None:
         raise ConfigError("A sub-agent needs a name for its tool, such as name='researcher'.")
 
@@ -66,12 +71,10 @@ def subagent(
         Args:
             task: The whole task. This agent sees nothing else of the conversation.
         """
-        outcome = await run_subagent(config, task, context)
+        outcome = await run_subagent(config.replace(**given.overrides), task, context)
         if outcome.stop is Stop.END_TURN:
             return outcome.output
         why = outcome.limit or f"its reply ended with {outcome.stop}"
-        raise AgentInteractionError(
-            f"The sub-agent stopped early, as {why}. {outcome.text}".strip()
-        )
+        raise _StoppedEarly(f"The sub-agent stopped early, as {why}. {outcome.text}".strip())
 
     return delegate

@@ -70,11 +70,23 @@ def approval_predicate(
 
     def predicate(arguments: dict[str, Any], context: RunContext) -> object:
         contexts = dict.fromkeys(for_context, context)
-        if not unknown:
-            return function(**{name: arguments[name] for name in wanted}, **contexts)
-        # Its one other parameter is none of the tool's, so that takes the dict.
-        if parameters[0].name in for_context:
-            return function(**{unknown[0]: arguments}, **contexts)
-        return function(arguments, **contexts)
+        return function(**{name: arguments[name] for name in wanted}, **contexts)
 
-    return predicate
+    async def predicate_of_dict(arguments: dict[str, Any], context: RunContext) -> object:
+        """Its one other parameter is none of the tool's, so that takes the dict."""
+        contexts = dict.fromkeys(for_context, context)
+        try:
+            if parameters[0].name in for_context:
+                answer = function(**{unknown[0]: arguments}, **contexts)
+            else:
+                answer = function(arguments, **contexts)
+            return await answer if inspect.isawaitable(answer) else answer
+        except Exception as error:
+            error.add_note(
+                f"{unknown[0]!r} is not a parameter of the tool {tool!r}, so the approval function "
+                "was given a dict of all the arguments. To get one of them, use its name. "
+                f"The tool's parameters are: {', '.join(sorted(names)) or '(none)'}."
+            )
+            raise
+
+    return predicate_of_dict if unknown else predicate
