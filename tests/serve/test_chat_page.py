@@ -101,6 +101,23 @@ async def test_an_answer_streams_across_a_reload_and_a_restart(browser, db):
         assert [each.key for each in submissions[1:]] == list(set(keys))
 
 
+async def test_a_refused_decision_is_shown_and_its_call_still_waits(browser, db):
+    pay, paid = payments()
+    config = AgentConfig(ScriptedModel([call("pay", to="ann", cents=1), "Kept."]), tools=[pay])
+
+    def only_denials(request, pending, decision):
+        return decision.approve is False
+
+    async with chatting(browser, config, db, may_decide=only_denials) as (page, _):
+        await say(page, "Pay ann.")
+        await button(page, "Approve").click()
+        await expect(page.locator(".decision [role=alert]")).to_contain_text("You may not make")
+        await button(page, "Deny").click()
+        await button(page, "Deny").click()
+        await expect(page.locator(".decision")).to_have_count(0)
+        assert not paid
+
+
 async def test_calls_are_approved_edited_denied_and_answered_by_keyboard(browser, db):
     pay, paid = payments()
     hidden, long = "ann\u202e\u200b\U000e0041", "x" * 3000 + "end"

@@ -178,7 +178,7 @@ async def test_several_decisions_are_made_together_under_the_deciders_name(db):
     async with shop_served(db, authenticate=by_header) as (shop, served):
         first, second = (await say(served, "s", "twice", user="ann"))["pending"]
         service = served.server.config.app.state.service
-        caller = Caller(service, Identity({"user": "ann"}, name="Ann's manager"))
+        caller = Caller(service, None, Identity({"user": "ann"}, name="Ann's manager"))
         await caller.decide("s", Decision(first["id"], False), Decision(second["id"], True))
         await settled(served, "s", user="ann")
         assert shop.paid == [2]

@@ -13,7 +13,8 @@ except ImportError:
     raise ConfigError(describe_missing_extra("Serving an agent", "serve")) from None
 
 from tallyloop.serve.app import App, create_app
+from tallyloop.serve.decisions import Decision
 from tallyloop.serve.identity import Identity
 from tallyloop.serve.limits import RequestLimits
 
-__all__ = ["App", "Identity", "RequestLimits", "create_app"]
+__all__ = ["App", "Decision", "Identity", "RequestLimits", "create_app"]

@@ -16,6 +16,7 @@ from tallyloop import ConfigError
 from tallyloop.runner import Scheduler
 from tallyloop.serve import ag_ui, chat_completions, health, native, openapi, page, vercel
 from tallyloop.serve.access import AccessMiddleware
+from tallyloop.serve.authorization import Authorizer, MayDecide
 from tallyloop.serve.identity import Authenticate, Authenticator
 from tallyloop.serve.lifetime import Lifetime
 from tallyloop.serve.limits import RequestLimits
@@ -70,6 +71,7 @@ def create_app(
     scheduler: Scheduler,
     *,
     authenticate: Authenticate | None = None,
+    may_decide: MayDecide | None = None,
     token: str | None = None,
     allowed_hosts: Collection[str] | None = None,
     allowed_origins: Collection[str] = (),
@@ -89,6 +91,10 @@ def create_app(
             labels or an `Identity`, or refuses by returning `None` or `False`, or by raising
             `HTTPException`.
             Without it, every caller may use every session.
+        may_decide: A plain or async function of the `Request`, a `Pending` call and a `Decision`
+            on it, which is asked on every route. It allows the decision by returning `True`, and
+            refuses by returning anything else or by raising `HTTPException`.
+            Without it, a caller may decide any call of its sessions, even one that it asked for.
         token: A secret of 16 characters or more, which each request must have as its bearer token.
         allowed_hosts: The only host names to answer to, besides loopback's. The default is none,
             or with `authenticate` or `token`, any.
@@ -128,7 +134,8 @@ def create_app(
         allow_credentials=True,
         expose_headers=["Retry-After", "X-Session-Id", "X-Should-Retry"],
     )
-    service = Service(scheduler, Authenticator(authenticate, token), limits, show_tool_errors)
+    authenticator = Authenticator(authenticate, token)
+    service = Service(scheduler, authenticator, Authorizer(may_decide), limits, show_tool_errors)
     return App(service, [cors, access] if origins else [access])
 
 

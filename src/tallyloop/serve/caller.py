@@ -43,7 +43,7 @@ async def caller_of(request: Request) -> "Caller":
         Problem: The request is refused.
     """
     service = service_of(request)
-    return Caller(service, await service.authenticator.identify(request))
+    return Caller(service, request, await service.authenticator.identify(request))
 
 
 class Caller:
@@ -60,13 +60,14 @@ class Caller:
         name: The scheduler's name.
     """
 
-    def __init__(self, service: Service, identity: Identity | None) -> None:
+    def __init__(self, service: Service, request: Request, identity: Identity | None) -> None:
         self.labels = {} if identity is None else dict(identity.labels)
         self._ids = TenantIds(service.scheduler, self.labels)
         self.tenant = self._ids.digest
         self.limits = service.limits
         self.name = service.scheduler.name
         self._by = None if identity is None else decider_of(identity)
+        self._authorize = partial(service.authorizer.check, request)
         self._scheduler = service.scheduler
         self._store = service.scheduler.store
         self._show_tool_errors = service.show_tool_errors
@@ -128,7 +129,8 @@ class Caller:
     async def decide(self, session: str, *decisions: Decision) -> Submission:
         """Answer one or more waiting calls, with no run between, and return their submission.
 
-        A decision that has been made already succeeds at once, and changes nothing.
+        A decision that has been made already succeeds at once, and changes nothing. If the
+        application's `may_decide` refuses any of the others, none of them is made.
         """
         for decision in decisions:
             decision.check()
@@ -138,8 +140,10 @@ class Caller:
         async def verdict(paused: Session) -> None:
             # This runs again while the session is busy, as when a copy of this request has won.
             if fresh := await to_make():
+                for pending, decision in fresh:
+                    await self._authorize(pending, decision)
                 async with paused:
-                    for decision in fresh:
+                    for _, decision in fresh:
                         await decision.make(paused, self._by)
 
         with self._client_errors_as_problems(field="arguments"):

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct
 
-from tallyloop import Session, Store, StoredDecision
+from tallyloop import Pending, Session, Store, StoredDecision
 from tallyloop.frontend import decode_json, excerpt
 from tallyloop.serve.problems import conflict, invalid
 
@@ -67,13 +67,13 @@ class Decision(Struct, frozen=True, forbid_unknown_fields=True):
 
 async def still_to_make(
     store: Store, session: str, decisions: Sequence[Decision]
-) -> list[Decision]:
-    """Return the decisions whose calls wait, without taking the session from a run that has it.
+) -> list[tuple[Pending, Decision]]:
+    """Return each waiting call with its decision, without taking the session from a run.
 
     Raises:
         Problem: One of the others is not a repeat of a decision that was made.
     """
-    waiting = {pending.id for pending in await store.pending(session)}
+    waiting = {pending.id: pending for pending in await store.pending(session)}
     others = [decision for decision in decisions if decision.call not in waiting]
     if others:
         made = {stored.call.id: stored for stored in await store.decisions(session)}
@@ -89,4 +89,4 @@ async def still_to_make(
                     f"Call {decision.call} has been decided already ({stored.verdict}), "
                     "and that stands."
                 )
-    return [decision for decision in decisions if decision.call in waiting]
+    return [(waiting[each.call], each) for each in decisions if each.call in waiting]

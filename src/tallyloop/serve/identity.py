@@ -1,16 +1,15 @@
 """Who has sent a request, as the token and the application's `authenticate` tell it."""
 
 import hmac
-import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from tallyloop import ConfigError
 from tallyloop.frontend import MIN_TOKEN_CHARS, excerpt, require_name
+from tallyloop.serve.callbacks import result_of
 from tallyloop.serve.problems import Problem
 
 _MAX_NAME_CHARS = 256
@@ -82,14 +81,7 @@ class Authenticator:
             raise _unauthorized("Send the service's token, as 'Authorization: Bearer TOKEN'.")
         if self._authenticate is None:
             return None
-        answer: _Answer | Awaitable[_Answer]
-        if inspect.iscoroutinefunction(self._authenticate):
-            answer = self._authenticate(request)
-        else:
-            # A plain function may block, as when it asks a database.
-            answer = await run_in_threadpool(self._authenticate, request)
-        if inspect.isawaitable(answer):
-            answer = await answer
+        answer: _Answer = await result_of(self._authenticate, request)
         if answer is None or answer is False:
             raise _unauthorized("The request's credentials are missing or wrong. Sign in again.")
         return answer if isinstance(answer, Identity) else Identity(answer)

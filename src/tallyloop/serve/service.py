@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from starlette.requests import Request
 
 from tallyloop.runner import Scheduler
+from tallyloop.serve.authorization import Authorizer
 from tallyloop.serve.identity import Authenticator
 from tallyloop.serve.limits import RequestLimits
 
@@ -23,6 +24,7 @@ class Service:
 
     scheduler: Scheduler
     authenticator: Authenticator
+    authorizer: Authorizer
     limits: RequestLimits
     show_tool_errors: bool
     listeners: Counter[str] = field(default_factory=Counter)
