@@ -3,19 +3,22 @@
 import asyncio
 import base64
 import json
+from dataclasses import make_dataclass
+from functools import partial
 from urllib.parse import unquote
 
 import jsonschema
 import pytest
-from serve_rig import by_header
+from serve_rig import by_header, serving
 from service_rig import SECRET, path_of, refusal, say, settled, shop_served, texts
 
 import tallyloop as tl
-from tallyloop.serve import Identity, RequestLimits
+from tallyloop.serve import Identity, RequestLimits, create_app
 from tallyloop.serve.attachments import File, user_message
 from tallyloop.serve.caller import Caller
 from tallyloop.serve.decisions import Decision
 from tallyloop.serve.drafts import SentText
+from tallyloop.testing import ScriptedModel
 
 PNG = b"\x89PNG\r\n\x1a\n" + b"\0" * 20
 MESSAGES = "/sessions/s/messages"
@@ -172,6 +175,19 @@ async def test_a_client_supplies_a_result_and_may_repeat_it(db, result):
             assert answer.status == 200
             assert (await settled(served, "s"))["messages"][2]["status"] == "ok"
         assert (await served.post(DECISIONS, {"call": call["id"], "result": "Paris"})).status == 409
+
+
+async def test_a_typed_answer_is_given_as_plain_json(db):
+    booked, declined = (make_dataclass(name, [("ref", str)]) for name in ("Booked", "Declined"))
+    text = 'Sure:\n```json\n{"value": {"Declined": {"ref": "B1"}}}\n```'
+    config = tl.AgentConfig(ScriptedModel([text]), output=booked | declined)
+    async with serving(create_app(tl.Runner(partial(tl.Session, config), store=db))) as served:
+        body = {"text": "Book.", "key": "k"}
+        assert (await served.post(MESSAGES, body)).json["output"] is None
+        ended = (await settled(served, "s"))["last_ended"]
+        assert (ended["output"], ended["output_member"]) == ({"ref": "B1"}, "Declined")
+        assert ended["text"] == text
+        assert (await served.post(MESSAGES, body)).json == ended
 
 
 async def test_several_decisions_are_made_together_under_the_deciders_name(db):

@@ -415,7 +415,7 @@ async def test_the_plugin_joins_an_existing_worker_and_can_type_its_answers(queu
     async with Worker(queue.client, task_queue=queue.name, activities=[theirs], plugins=plugins):
         done = await queue.wait(await queue.submit("count", key="job-1"))
         assert await queue.has_workers()
-    assert (done.session, Count.model_validate_json(done.outcome.text).n) == ("job-1", 3)
+    assert (done.session, done.outcome.output) == ("job-1", Count(n=3))
 
 
 async def test_copy_carries_submissions_and_forget_erases_them(queue, queue_on, db, pg_url):

@@ -105,10 +105,17 @@ class RunOutcome(Value, Generic[T], frozen=True):
         """The answer as the type that was asked for, or its text if none was.
 
         Raises:
-            OutputError: A type was asked for, and the run stopped without a valid answer.
+            OutputError: A type was asked for, and the run stopped without a valid answer,
+                or its answer has not been read as that type.
         """
         if self.parsed is None:
             return self.text  # type: ignore[return-value]
+        if not self.parsed and self.stop is Stop.END_TURN:
+            raise OutputError(
+                "The run has answered, but its answer has not been read as its type, which is not "
+                "stored. Take the outcome from a runner's or queue's `wait(submission, "
+                "output=TYPE)`, or from `session.resume(output=TYPE)`."
+            )
         if not self.parsed:
             raise OutputError(
                 f"The run stopped with '{self.stop}' and has no valid output. Check `stop` first."

@@ -19,6 +19,7 @@ from tallyloop.core.errors import (
     Suspended,
     UnknownSubmission,
 )
+from tallyloop.runner.answers import plain_output
 from tallyloop.runner.driver import Driver, is_transient
 from tallyloop.runner.factory import SessionFactory
 from tallyloop.runner.inbox import Inbox
@@ -50,5 +51,6 @@ __all__ = [
     "UnknownSubmission",
     "find_unattended",
     "is_transient",
+    "plain_output",
     "retry_while_busy",
 ]

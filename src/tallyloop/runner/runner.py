@@ -69,7 +69,7 @@ class Runner(Scheduler):
         name: Runners take only what was submitted under their name, so give each agent its own.
         concurrency: How many sessions it runs at once. Others wait their turn.
         drain_seconds: How long running tools and model calls get to finish when it stops.
-        output: A type. The text of each answer is then valid JSON of it.
+        output: The type of every answer. `wait` gives its value as `outcome.output`.
 
     Raises:
         ConfigError: An argument is not as described here.

@@ -12,14 +12,17 @@ from functools import partial
 from typing import Any, Self
 
 from tallyloop import feed
+from tallyloop.config.checks import parser_of
 from tallyloop.core.approvals import CallRef
 from tallyloop.core.errors import ConfigError, StoreError
 from tallyloop.core.messages import Message, ToolSpec, UserMessage
+from tallyloop.core.output import parser_for
 from tallyloop.core.text import require_name
 from tallyloop.feed import reading, transcript
 from tallyloop.feed.waiters import StopWaiter
 from tallyloop.loop.ids import new_id
-from tallyloop.runner.driver import is_outage
+from tallyloop.runner.answers import answer_format, with_output
+from tallyloop.runner.driver import LOG, is_outage
 from tallyloop.runner.factory import SessionFactory, make_session, require_factory
 from tallyloop.runner.following import follow
 from tallyloop.runner.inbox import Inbox
@@ -28,7 +31,7 @@ from tallyloop.session import Session
 from tallyloop.store import Location, open_store
 from tallyloop.store.busy import retry_while_busy
 from tallyloop.store.inbox.admission import Guard, IfBusy
-from tallyloop.store.inbox.submissions import setup_of
+from tallyloop.store.inbox.submissions import Setup, setup_of
 from tallyloop.store.store import engine_of, read_internal
 
 _FIRST_POLL_SECONDS = 0.02
@@ -55,6 +58,9 @@ class Scheduler(ABC):
         self.name = name
         self.store = open_store(store)
         self._make_session = make_session
+        # What its runs are given, as far as this process knows. `wait` reads answers by these.
+        self._make_running_session = make_session
+        self._output: Any = None
 
     async def __aenter__(self) -> Self:
         await self.store.__aenter__()
@@ -147,7 +153,11 @@ class Scheduler(ABC):
         return submission
 
     async def wait(
-        self, submission: Submission, on_wait: Callable[[str], object] | None = None
+        self,
+        submission: Submission,
+        on_wait: Callable[[str], object] | None = None,
+        *,
+        output: Any = None,
     ) -> Submission:
         """Wait until a submission has ended or paused. Giving up on the wait does not cancel it.
 
@@ -155,6 +165,8 @@ class Scheduler(ABC):
             submission: What `submit` or another method returned.
             on_wait: Is called with each obstacle that lasts: a value of `Submission.waits_for`,
                 or "store" while the store is down, which does not end the wait.
+            output: The type that the run was asked for, so that `outcome.output` has its value.
+                The default is the `output` of this scheduler or of the sessions that it makes.
 
         Returns:
             The submission as it then stands. A failed run is told by its `status` and `error`,
@@ -163,16 +175,49 @@ class Scheduler(ABC):
         Raises:
             UnknownSubmission: The store lacks the submission, as after `forget`.
             QueueError: A queue's workers cannot use the session, probably as their store differs.
-            ConfigError: It was given something else, such as an id.
+            ConfigError: It was given something else, such as an id, or `output` is another type.
         """
         _require_submission("wait", submission)
         stops = StopWaiter()
         async with self.store:
             with engine_of(self.store).observers.observing(submission.session, stops):
-                return await self._poll_until_stopped(submission, stops, on_wait)
+                return await self._poll_until_stopped(submission, stops, on_wait, output)
+
+    async def _with_typed_answer(self, submission: Submission, output: Any) -> Submission:
+        """Return a submission with its answer's value, if the type is given or known here."""
+        form = await answer_format(self.store, submission)
+        if form is None:
+            return submission
+        kind = await self._output_of(submission) if output is None else output
+        parser = parser_for(form, parser_of(kind))
+        if parser is not None:
+            return with_output(submission, parser)
+        if output is not None:
+            raise ConfigError(
+                f"The answer is of the type {form.name}, whose schema differs from that of "
+                "`output`. Pass the type that the run was asked for."
+            )
+        return submission
+
+    async def _output_of(self, submission: Submission) -> Any:
+        """Return the type that a submission's run would be given here, or `None`."""
+        if self._output is not None or self._make_running_session is None:
+            return self._output
+        try:
+            session = await make_session(
+                self._make_running_session, self.store, submission.session, Setup()
+            )
+        except Exception:  # The run has finished, so its caller is still owed the outcome.
+            LOG.exception("Session %s could not be made, to read its answer.", submission.session)
+            return None
+        return session.config.output
 
     async def _poll_until_stopped(
-        self, submission: Submission, stops: StopWaiter, on_wait: Callable[[str], object] | None
+        self,
+        submission: Submission,
+        stops: StopWaiter,
+        on_wait: Callable[[str], object] | None,
+        output: Any,
     ) -> Submission:
         inbox = Inbox(self.store, submission.session)
         delay = _FIRST_POLL_SECONDS
@@ -183,7 +228,7 @@ class Scheduler(ABC):
             try:
                 submission = await inbox.get(submission.id)
                 if submission.stopped:
-                    return submission
+                    return await self._with_typed_answer(submission, output)
                 obstacle = submission.waits_for
             except StoreError as error:
                 if not is_outage(error):

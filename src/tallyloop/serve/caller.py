@@ -4,6 +4,7 @@ import logging
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 from starlette.requests import Request
@@ -22,7 +23,15 @@ from tallyloop import (
     feed,
 )
 from tallyloop.frontend import new_id
-from tallyloop.runner import ForeignSession, Guard, IfBusy, InboxFull, QueueError, Submission
+from tallyloop.runner import (
+    ForeignSession,
+    Guard,
+    IfBusy,
+    InboxFull,
+    QueueError,
+    Submission,
+    plain_output,
+)
 from tallyloop.serve.bodies import check_name
 from tallyloop.serve.decisions import Decision, still_to_make
 from tallyloop.serve.identity import Identity, decider_of
@@ -220,6 +229,12 @@ class Caller:
         """Return the calls that wait, without their `metadata`, which is the application's own."""
         waiting = await self._store.pending(await self._ids.resolve(session))
         return tuple(replace(each, metadata=None) for each in waiting)
+
+    async def output(self, submission: Submission) -> tuple[Any, str | None]:
+        """Return a submission's typed answer as plain JSON data, and its member of a union."""
+        if submission.outcome is None or submission.outcome.parsed is None:
+            return None, None
+        return await plain_output(self._store, await self._as_stored(submission))
 
     async def wait(self, submission: Submission) -> Submission:
         """Wait until a submission has ended or paused. Use it in `streams.while_connected`."""

@@ -45,7 +45,7 @@ async def send_message(request: Request) -> Response:
         files_field="files",
         replaces=body.replaces,
     )
-    return JsonResponse(_submitted(submission), 202)
+    return JsonResponse(await _submitted(caller, submission), 202)
 
 
 async def _may_replace(caller: Caller, session: str, message_id: str, key: str | None) -> bool:
@@ -97,8 +97,8 @@ async def _conversation(caller: Caller, session: str, *, with_events: bool) -> s
         status=_status(still_open, transcript),
         pending=[feed.WaitingCall.of(each) for each in pending],
         messages=[entry for event in transcript.events if (entry := _entry(event))],
-        submissions=[_submitted(each) for each in still_open],
-        last_ended=_submitted(ended[-1]) if ended else None,
+        submissions=[await _submitted(caller, each) for each in still_open],
+        last_ended=await _submitted(caller, ended[-1]) if ended else None,
         last_event_id=transcript.last_id,
         events=transcript.events if with_events else None,
     )
@@ -147,21 +147,22 @@ async def decide(request: Request) -> Response:
     """Approves or denies a waiting tool call, or gives it a result. A repeat changes nothing."""
     caller = await caller_of(request)
     decision = await read_json(request, Decision)
-    return JsonResponse(_submitted(await caller.decide(path_id(request), decision)))
+    submission = await caller.decide(path_id(request), decision)
+    return JsonResponse(await _submitted(caller, submission))
 
 
 async def cancel(request: Request) -> Response:
     """Cancels a session's running, paused and queued messages."""
     caller = await caller_of(request)
     cancelled = await caller.cancel(path_id(request), key=await _selected_key(request))
-    return JsonResponse(shapes.Cancellation([_submitted(each) for each in cancelled]))
+    return JsonResponse(shapes.Cancellation([await _submitted(caller, each) for each in cancelled]))
 
 
 async def resume(request: Request) -> Response:
     """Goes on with a run that failed, was cancelled or reached a limit."""
     caller = await caller_of(request)
     submission = await caller.resume(path_id(request), key=await _selected_key(request))
-    return JsonResponse(_submitted(submission))
+    return JsonResponse(await _submitted(caller, submission))
 
 
 async def _selected_key(request: Request) -> str | None:
@@ -170,8 +171,10 @@ async def _selected_key(request: Request) -> str | None:
     return (await read_json(request, shapes.Selection)).key
 
 
-def _submitted(submission: Submission) -> shapes.Submitted:
-    return msgspec.convert(submission.as_dict(), shapes.Submitted)
+async def _submitted(caller: Caller, submission: Submission) -> shapes.Submitted:
+    output, member = await caller.output(submission)
+    fields = {**submission.as_dict(), "output": output, "output_member": member}
+    return msgspec.convert(fields, shapes.Submitted)
 
 
 ROUTES = [

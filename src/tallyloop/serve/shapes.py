@@ -1,7 +1,7 @@
 """The JSON of the native routes. The OpenAPI description is made from these types."""
 
 from datetime import datetime
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -59,7 +59,8 @@ class Submitted(Struct, frozen=True):
     """A message that was accepted, and where it stands.
 
     Its events follow the event id `after`, and have its `run`. The fields from `stop` on are
-    filled in once it has ended or paused.
+    filled in once it has ended or paused. A typed answer is in `output` as plain JSON, and
+    `output_member` names its member of a union, if the model had to name one.
     """
 
     id: str
@@ -71,6 +72,8 @@ class Submitted(Struct, frozen=True):
     waits_for: Literal["worker", "turn", "decision"] | None
     stop: Stop | None
     text: str
+    output: Any
+    output_member: str | None
     limit: str
     pending: list[feed.WaitingCall]
     error: str

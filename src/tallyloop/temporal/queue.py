@@ -86,7 +86,8 @@ class Queue(Scheduler):
             make_session: A plain or async function of `id=` and `store=` that returns a `Session`
                 with those two, such as `partial(Session, config)`. Runs have all the settings of
                 that session. If it has a parameter `labels`, it is given the session's.
-            output: A type. The text of each answer is then valid JSON of it.
+            output: The type of every answer. This queue's `wait` gives its value as
+                `outcome.output`, and another's does if it is passed the type.
 
         Returns:
             An item for the `plugins` of a `Worker` whose task queue is this queue's `name`.
@@ -94,7 +95,7 @@ class Queue(Scheduler):
         Raises:
             ConfigError: `make_session` is not a function.
         """
-        return SessionsPlugin(
+        plugin = SessionsPlugin(
             make_session,
             output,
             store=self.store,
@@ -102,6 +103,8 @@ class Queue(Scheduler):
             namespace=self.client.namespace,
             start_workflow=partial(self._wake, signal=False),
         )
+        self._make_running_session, self._output = make_session, output
+        return plugin
 
     def worker(self, make_session: SessionFactory, *, output: Any = None, **options: Any) -> Worker:
         """Return a Temporal `Worker` that runs this queue's sessions and nothing else.

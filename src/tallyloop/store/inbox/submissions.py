@@ -178,6 +178,14 @@ def setup_of(db: Transaction, id: str) -> Setup:
     return Setup(decode_labels(row[0]), decode_settings(row[1]).client_tools)
 
 
+def last_entry_before(db: Transaction, id: str) -> int:
+    """Return the number of an entry that precedes all of a submission's own, or 0."""
+    if db.format < index.FIRST_FORMAT:
+        return 0
+    row = db.execute("SELECT settings FROM submissions WHERE id = ?", (id,)).fetchone()
+    return 0 if row is None else decode_settings(row[0]).after_seq
+
+
 def select_open(columns: str) -> str:
     """Return a query for a session's open rows, oldest first. It takes the session's key."""
     return f"SELECT {columns} FROM submissions WHERE session = ? AND {IS_OPEN} ORDER BY number"
