@@ -27,7 +27,7 @@ from tallyloop.reports.sql import (
 from tallyloop.reports.tally import Tally
 from tallyloop.store import Store
 from tallyloop.store.accounting import ledger
-from tallyloop.store.sql import Transaction
+from tallyloop.store.sql import Transaction, from_ms
 from tallyloop.store.store import read_internal
 
 # What `breakdown` can group by, besides a label.
@@ -303,7 +303,7 @@ def _start_of_call(
     condition, parameters = where(db, selection)
     query = f"SELECT started_at FROM ledger WHERE {condition} ORDER BY 1 {order} LIMIT 1 OFFSET ?"
     row = db.execute(query, (*parameters, skip)).fetchone()
-    return ledger.from_ms(row[0]) if row else None
+    return from_ms(row[0]) if row else None
 
 
 def _read_series(db: Transaction, selection: Selection) -> Series:

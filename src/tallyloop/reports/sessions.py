@@ -12,10 +12,9 @@ from tallyloop.reports.selection import Selection
 from tallyloop.reports.sql import checked_selection, session_column, sum_columns, tally_of, where
 from tallyloop.reports.tally import Tally
 from tallyloop.store import Store
-from tallyloop.store.accounting.ledger import from_ms
 from tallyloop.store.endings import SessionEnding
 from tallyloop.store.indexing import listing
-from tallyloop.store.sql import Transaction
+from tallyloop.store.sql import Transaction, from_ms
 from tallyloop.store.store import engine_of, read_internal
 
 _ORDER_BY = {
