@@ -116,6 +116,7 @@ class Witness:
         effects: The runs of tools, by their tags.
         decisions: By the call's id and what it waited for.
         accepted: The text of each input that `submit` has accepted, by session and key.
+        requeued: The sessions that a client has asked a runner to resume.
         copied: The sessions that a client has tried to fork.
         erasures: The sessions that a client has tried to forget.
     """
@@ -135,6 +136,7 @@ class Witness:
         self.effects: defaultdict[str, list[Effect]] = defaultdict(list)
         self.decisions: dict[tuple[str, str], Decision] = {}
         self.accepted: dict[tuple[str, str], str] = {}
+        self.requeued: set[str] = set()
         self.copied: set[str] = set()
         self.erasures: set[str] = set()
         self._scheduler = scheduler

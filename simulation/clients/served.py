@@ -30,6 +30,7 @@ class ServedClient(Client):
             if world.chance(0.5):
                 await self._see_all_through()
                 if world.chance(0.3):
+                    world.witness.requeued.add(self.session)
                     await self.insist("resume", lambda at: at.runner.resume(self.session))
         await self._see_all_through()
 
