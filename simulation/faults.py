@@ -158,6 +158,7 @@ class Faults:
             held = {lease for _, lease in self._world.leases().values()}
             if not process.is_dead and process.engine.leases - held:
                 self._note("Writers that woke without their lease", process)
+            process.troubles.append(self._world.scheduler.now)
             process.wake()
 
         process.freeze()

@@ -79,7 +79,12 @@ class Asked(NamedTuple):
 
 @dataclass
 class Effect:
-    """One run of a tool. It counts as having taken effect from the moment that it starts."""
+    """One run of a tool. It counts as having taken effect from the moment that it starts.
+
+    Attributes:
+        key: Its idempotency key, which is the id of its call.
+        returns_at: When it returns, unless it is stopped first.
+    """
 
     name: str
     tag: str
@@ -88,8 +93,7 @@ class Effect:
     session: str
     process: "Process"
     started_at: float
-    returned_at: float = math.inf
-    is_over: bool = False
+    returns_at: float = math.inf
 
 
 class Decision(NamedTuple):

@@ -25,16 +25,16 @@ async def _act(name: str, tag: str, note: str, context: ToolContext) -> ToolResu
     witness.note(context.trace.root_session_id or session, f"{process.name} runs {name} {key}")
     witness.judge(effects.of_start(world, effect))
     witness.effects[tag].append(effect)
-    try:
-        context.progress("Working.")
-        if name in ("ship", "look_up") and world.chance(0.15):
-            await asyncio.sleep(_HUNG_SECONDS)
-        await world.pause(_USUAL_SECONDS)
-    finally:
-        effect.is_over = True
+    seconds = _USUAL_SECONDS * world.random.random()
+    if name in ("ship", "look_up") and world.chance(0.15):
+        seconds = _HUNG_SECONDS
+    if name != "start_job":
+        effect.returns_at = effect.started_at + seconds
+    context.progress("Working.")
+    await asyncio.sleep(seconds)
     if name == "start_job":
+        context.progress("Started.")
         raise Defer({"job": tag})
-    effect.returned_at = world.scheduler.now
     text = f"Done {tag}. {AWKWARD} {SECRET if world.plan.hooks else ''}"
     if world.chance(0.1):
         raise OSError(f"Simulated: {text}")

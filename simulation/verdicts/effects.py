@@ -142,11 +142,11 @@ def _of_result(world: World, key: str, tag: str, settled: records.ToolSettled) -
     waits = world.witness.records_of(key, records.ToolWaiting)
     was_unknown = any(each.pending[0].wait == "outcome" for each in waits)
     if (was_unknown or result.status is ToolStatus.UNKNOWN) and any(map(_was_kept, effects)):
-        yield "E9", "returned in time in a sound process, but its outcome is unknown"
+        yield "E9", "was quick and met no fault, but its outcome is unknown"
 
 
 def _was_kept(effect: Effect) -> bool:
     """Say whether nothing excuses the loss of what a tool returned."""
-    since, until = effect.started_at - _SAVING_SECONDS, effect.returned_at + _SAVING_SECONDS
-    is_prompt = effect.returned_at - effect.started_at < _SAVING_SECONDS
+    since, until = effect.started_at - _SAVING_SECONDS, effect.returns_at + _SAVING_SECONDS
+    is_prompt = effect.returns_at - effect.started_at < _SAVING_SECONDS
     return is_prompt and not any(since <= time <= until for time in effect.process.troubles)
