@@ -22,7 +22,7 @@ from tallyloop.core.limits import Limits, require_count, require_on_unknown, req
 from tallyloop.core.messages import Message, PromptPrefix
 from tallyloop.core.output import OutputMode, OutputParser
 from tallyloop.core.protocols import EventSink, GenerativeModel, MinimalExecutor
-from tallyloop.core.text import excerpt, require_name
+from tallyloop.core.text import quoted, require_name
 from tallyloop.tools.predicates import require_function_of_context, takes
 from tallyloop.tools.toolbox import as_executor
 
@@ -112,7 +112,7 @@ def _require_hooks(value: Any) -> None:
     if not isinstance(value, Hooks):
         raise ConfigError(
             "hooks must be instances of subclasses of Hooks, as in hooks=[MyHooks()], "
-            f"not {excerpt(repr(value), 60)}."
+            f"not {quoted(value)}."
         )
     kind: type = type(value)
     _require_hook_methods(kind)
@@ -165,7 +165,7 @@ def examples(value: Any) -> tuple[Any, ...]:
 
 def output(value: Any) -> Any:
     if isinstance(value, str | Sequence | Mapping) or isroutine(value):
-        raise ConfigError(f"output must be a type, not {excerpt(repr(value), 60)}.")
+        raise ConfigError(f"output must be a type, not {quoted(value)}.")
     parser_of(value)
     return value
 

@@ -11,7 +11,6 @@ from tallyloop.convert.fields import (
     document_in,
     image_in,
     optional_string,
-    quoted,
     require,
     require_content,
     text_document,
@@ -40,6 +39,7 @@ from tallyloop.core.messages import (
     ToolStatus,
     UserMessage,
 )
+from tallyloop.core.text import quoted
 from tallyloop.loop.ids import new_id
 from tallyloop.models.encoding import NO_INPUT, NO_REPLY, as_user_message, base64_of, wire_name
 from tallyloop.models.json_fields import Json

@@ -14,7 +14,7 @@ from tallyloop.core.messages import (
     Image,
     Text,
 )
-from tallyloop.core.text import excerpt
+from tallyloop.core.text import quoted
 from tallyloop.loop.documents.reading import problem_with_text
 from tallyloop.models.json_fields import Json
 
@@ -27,11 +27,6 @@ _JSON_KINDS = {
     bool: "true or false",
     type(None): "missing or null",
 }
-
-
-def quoted(value: object) -> str:
-    """Return the start of a value from a log, in a form that is safe to print."""
-    return excerpt(repr(value), 60)
 
 
 def kind_of(value: object) -> str:

@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from tallyloop.convert.anthropic import AnthropicReader
-from tallyloop.convert.fields import quoted, require
+from tallyloop.convert.fields import require
 from tallyloop.convert.json_values import JsonText
 from tallyloop.convert.openai import OpenAIReader
 from tallyloop.convert.reading import LOG, Reader
 from tallyloop.core.errors import InputError
 from tallyloop.core.limits import MIB
 from tallyloop.core.messages import Message
+from tallyloop.core.text import quoted
 
 MAX_FILE_BYTES = 256 * MIB
 

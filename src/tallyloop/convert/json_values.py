@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from tallyloop.convert.fields import quoted
 from tallyloop.core.errors import InputError
+from tallyloop.core.text import quoted
 
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"\s*[,:]?\s*")

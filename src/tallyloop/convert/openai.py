@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from tallyloop.convert.fields import (
     document_in,
     optional_string,
-    quoted,
     require,
     require_content,
     text_of,
@@ -33,6 +32,7 @@ from tallyloop.core.messages import (
     ToolStatus,
     UserMessage,
 )
+from tallyloop.core.text import quoted
 from tallyloop.loop.ids import new_id
 from tallyloop.models.chat.encode import content_part
 from tallyloop.models.encoding import wire_name

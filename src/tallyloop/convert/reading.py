@@ -11,7 +11,6 @@ from tallyloop.convert.fields import (
     image_in,
     kind_of,
     plain_json,
-    quoted,
     require,
     require_content,
     text_of,
@@ -30,6 +29,7 @@ from tallyloop.core.messages import (
     ToolStatus,
     UserMessage,
 )
+from tallyloop.core.text import quoted
 from tallyloop.loop.checks import check_size
 from tallyloop.models.json_fields import Json
 

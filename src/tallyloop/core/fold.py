@@ -21,7 +21,7 @@ from tallyloop.core.history import History, check_well_formed
 from tallyloop.core.messages import AssistantMessage, Message, Stop, Text, ToolResult, UserMessage
 from tallyloop.core.provider_pauses import AFTER_PAUSE
 from tallyloop.core.state import AgentState, Effect, Phase, Run, Slot
-from tallyloop.core.usage import GENERATION, Totals, UsageSource
+from tallyloop.core.usage import GENERATION, Totals, UsageSource, spec_in
 from tallyloop.core.view import View
 from tallyloop.core.waiting import Decision, Wait
 
@@ -230,9 +230,7 @@ def _call_opened(state: AgentState, record: r.CallOpened) -> AgentState:
     if state.run.truncations and state.history[-1] == AFTER_PAUSE:
         # Only the model that paused goes on from its text. Another's answer replaces that text.
         paused = state.history[-2]
-        is_own = (
-            isinstance(paused, AssistantMessage) and paused.origin == f"{row.provider}:{row.model}"
-        )
+        is_own = isinstance(paused, AssistantMessage) and paused.origin == spec_in(row)
         state = replace(state, run=replace(state.run, continuing=is_own))
     return replace(state, effect=replace(state.effect, executing=True, recovered=False))
 
@@ -250,9 +248,7 @@ def _call_closed(state: AgentState, record: r.CallClosed) -> AgentState:
         return state
     if record.used_hosted_tools:
         return replace(state, last_usage=row.usage)  # The count says nothing of the request's size.
-    calibration = TokenCalibration(
-        f"{row.provider}:{row.model}", row.usage.input_tokens, state.open_call_counted
-    )
+    calibration = TokenCalibration(spec_in(row), row.usage.input_tokens, state.open_call_counted)
     if calibration.is_suspect:
         return replace(state, last_usage=row.usage, doubted=calibration)
     return replace(state, last_usage=row.usage, anchor=calibration)

@@ -12,7 +12,7 @@ from msgspec.structs import astuple, force_setattr, replace
 
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.limits import require_count
-from tallyloop.core.text import excerpt
+from tallyloop.core.text import excerpt, quoted
 
 HostedName: TypeAlias = Literal["web_search", "code_execution"]
 SearchOption: TypeAlias = Literal["allowed_domains", "blocked_domains", "max_uses", "location"]
@@ -121,7 +121,7 @@ def _domains(option: str, given: object) -> tuple[str, ...] | None:
     for domain in domains:
         if type(domain) is not str or not _DOMAIN.fullmatch(domain):
             raise ConfigError(
-                f"{option} has {excerpt(repr(domain), 60)}. Write a domain in ASCII, with no "
+                f"{option} has {quoted(domain)}. Write a domain in ASCII, with no "
                 "scheme or wildcard, such as 'python.org'."
             )
     return domains

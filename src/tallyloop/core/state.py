@@ -41,6 +41,10 @@ else:
 
 STATE_VERSION = 1
 
+# An outcome's `limit` is one of these if its run was asked for a last answer, with no more tools.
+REACHED_MAX_ROUNDS = "it reached max_rounds"
+REACHED_MAX_TOOL_CALLS = "it reached max_tool_calls"
+
 
 class Phase(StrEnum):
     """Where an agent's run stands.
@@ -416,8 +420,8 @@ class AgentState(Value, frozen=True):
             return None
         limit = ""
         if stop is Stop.LIMIT:
-            reached = "max_tool_calls" if run.passes_max_tool_calls() else "max_rounds"
-            limit = run.halt or f"it reached {reached}"
+            reached = REACHED_MAX_TOOL_CALLS if run.passes_max_tool_calls() else REACHED_MAX_ROUNDS
+            limit = run.halt or reached
         parsed = () if run.output else None
         citations = run.earlier_citations + run.citations
         return RunOutcome(

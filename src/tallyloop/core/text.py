@@ -120,6 +120,11 @@ def excerpt(text: str, width: int) -> str:
     return line[: width - 3] + "..."
 
 
+def quoted(value: object) -> str:
+    """Return the start of a value's `repr`, as an error message quotes a wrong value."""
+    return excerpt(repr(value), 60)
+
+
 def list_names(names: Sequence[str], most: int) -> str:
     """Return the first `most` names on one line, as in "read, write and 3 more".
 
@@ -146,7 +151,7 @@ def require_name(what: str, value: object) -> None:
     if not (isinstance(value, str) and 0 < len(value) <= _MAX_NAME_CHARS and value.isprintable()):
         raise ConfigError(
             f"{what} must be text of 1 to {_MAX_NAME_CHARS} printable characters, "
-            f"not {excerpt(repr(value), 60)}."
+            f"not {quoted(value)}."
         )
 
 

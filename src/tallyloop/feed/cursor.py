@@ -15,7 +15,7 @@ import re
 from typing import NamedTuple
 
 from tallyloop.core.errors import InputError
-from tallyloop.core.text import excerpt
+from tallyloop.core.text import quoted
 
 _PLACE = r"(\d{1,15})(?:\.(\d{1,2})|-(\d{1,15}))?"
 _OWN = re.compile(_PLACE, re.ASCII)
@@ -100,6 +100,6 @@ def _place(numbers: tuple[str | None, ...]) -> Place:
 
 def not_an_id(id: object) -> InputError:
     return InputError(
-        f"{excerpt(repr(id), 60)} is not the id of one of this session's events. "
+        f"{quoted(id)} is not the id of one of this session's events. "
         "Give the id of the last event that you had, or none to read from the start."
     )

@@ -8,8 +8,8 @@ from tallyloop.config.agent_file import AgentFile, read_agent_file
 from tallyloop.core.errors import describe_error
 from tallyloop.core.extras import describe_missing_extra
 from tallyloop.core.history import check_well_formed
-from tallyloop.core.hosts import is_loopback
 from tallyloop.core.limits import MAX_DOCUMENT_BYTES, MAX_TEXT_BYTES, require_seconds
+from tallyloop.core.loopback import is_loopback
 from tallyloop.core.messages import PromptPrefix, role_of
 from tallyloop.core.protocols import spec_of
 from tallyloop.core.text import (

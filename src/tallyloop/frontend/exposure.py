@@ -1,7 +1,7 @@
 """Whether other machines can reach a server, and what it then needs."""
 
 from tallyloop.core.errors import ConfigError
-from tallyloop.core.hosts import is_loopback
+from tallyloop.core.loopback import is_loopback
 
 # A server's token must have at least this many characters.
 MIN_TOKEN_CHARS = 16

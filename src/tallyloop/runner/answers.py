@@ -8,7 +8,7 @@ from tallyloop.core.messages import Stop
 from tallyloop.core.output import OutputFormat, OutputParser
 from tallyloop.core.partial import partial_answer
 from tallyloop.core.records import HandoffMade, RunStarted
-from tallyloop.core.state import RunOutcome
+from tallyloop.core.state import REACHED_MAX_ROUNDS, REACHED_MAX_TOOL_CALLS, RunOutcome
 from tallyloop.runner.submission import Submission
 from tallyloop.store import journal, sessions
 from tallyloop.store.files.blobs import LoadedBlobs
@@ -17,7 +17,7 @@ from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Store, read_internal
 
 # A run that reaches one of these may still answer. One that its budget has stopped has not.
-_LIMITS_WITH_AN_ANSWER = ("it reached max_rounds", "it reached max_tool_calls")
+_LIMITS_WITH_AN_ANSWER = (REACHED_MAX_ROUNDS, REACHED_MAX_TOOL_CALLS)
 
 
 async def answer_format(store: Store, submission: Submission) -> OutputFormat | None:

@@ -14,7 +14,7 @@ from tallyloop.core.errors import ConfigError
 from tallyloop.core.messages import ToolCall, ToolResult, ToolSpec
 from tallyloop.core.names import PORTABLE_TOOL_NAME
 from tallyloop.core.protocols import ToolExecutor
-from tallyloop.core.text import excerpt
+from tallyloop.core.text import quoted
 from tallyloop.tools.options import options_of
 from tallyloop.tools.predicates import approval_predicate
 from tallyloop.tools.results import invalid_arguments, result_of
@@ -38,7 +38,7 @@ class FunctionTool(ToolExecutor):
         from tallyloop.tools.signature import signature_of
 
         if not callable(function):
-            raise ConfigError(f"A tool is a function, not {excerpt(repr(function), 60)}.")
+            raise ConfigError(f"A tool is a function, not {quoted(function)}.")
         function, options = options_of(function)
         name = options.name
         if not PORTABLE_TOOL_NAME.fullmatch(name):

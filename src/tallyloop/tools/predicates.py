@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from tallyloop.core.contexts import RunContext
 from tallyloop.core.errors import ConfigError
-from tallyloop.core.text import excerpt
+from tallyloop.core.text import quoted
 from tallyloop.tools.annotations import parameters_of
 
 Predicate: TypeAlias = Callable[[dict[str, Any], RunContext], object]
@@ -30,7 +30,7 @@ def require_function_of_context(setting: str, value: object) -> None:
     if not takes(value, 1):
         raise ConfigError(
             f"{setting} must be a function of one RunContext, such as `lambda context: ...`, "
-            f"not {excerpt(repr(value), 60)}."
+            f"not {quoted(value)}."
         )
 
 

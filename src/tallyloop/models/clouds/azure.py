@@ -2,7 +2,7 @@
 
 from yarl import URL
 
-from tallyloop.core.hosts import is_loopback
+from tallyloop.core.loopback import is_loopback
 from tallyloop.models.clouds.shared import first_set, importing
 from tallyloop.models.credentials import Credential, CredentialSource
 

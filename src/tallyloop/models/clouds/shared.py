@@ -13,7 +13,7 @@ from yarl import URL
 from tallyloop import _fork
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.extras import describe_missing_extra
-from tallyloop.core.hosts import is_loopback
+from tallyloop.core.loopback import is_loopback
 from tallyloop.models.credentials import CredentialSource, Unavailable
 
 # A cloud's library decides whose credentials to use by variables that begin like this.

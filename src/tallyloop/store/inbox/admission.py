@@ -11,7 +11,7 @@ from tallyloop.core.errors import ConfigError, ForeignSession, InboxFull, InputE
 from tallyloop.core.limits import require_count
 from tallyloop.core.messages import File, Message, PromptPrefix, ToolSpec, UserMessage, Value
 from tallyloop.core.records import RECORD, InputAppended, PrefixChanged
-from tallyloop.core.text import require_name
+from tallyloop.core.text import quoted, require_name
 from tallyloop.loop.checks import checked_messages
 from tallyloop.store import sessions
 from tallyloop.store.engine import Engine
@@ -20,7 +20,7 @@ from tallyloop.store.inbox import lifecycle, submissions, tenants
 from tallyloop.store.inbox.input_digests import digest_of_input, is_digest_of
 from tallyloop.store.inbox.submissions import IS_OPEN, Settings, StoredRow
 from tallyloop.store.indexing import index
-from tallyloop.store.indexing.filters import has_labels, shown
+from tallyloop.store.indexing.filters import has_labels
 from tallyloop.store.sql import Transaction
 
 IfBusy: TypeAlias = Literal["queue", "steer", "interrupt", "reject"]
@@ -71,7 +71,7 @@ def check(new: NewInput) -> None:
     require_name("A key", new.key)
     if new.if_busy not in get_args(IfBusy):
         choices = ", ".join(get_args(IfBusy))
-        raise ConfigError(f"if_busy must be one of {choices}, not {shown(new.if_busy)}.")
+        raise ConfigError(f"if_busy must be one of {choices}, not {quoted(new.if_busy)}.")
     if new.replaces is not None:
         require_name("replaces", new.replaces)
     if new.if_busy == "steer" and (new.replaces or new.earlier or new.client_tools):
@@ -81,7 +81,7 @@ def check(new: NewInput) -> None:
     if new.earlier:
         checked_messages(new.earlier)
     if not isinstance(new.guard, Guard | None):
-        raise ConfigError(f"guard must be a Guard, not {shown(new.guard)}.")
+        raise ConfigError(f"guard must be a Guard, not {quoted(new.guard)}.")
     if new.client_tools:
         _check_client_tools(new.client_tools)
 
@@ -90,7 +90,7 @@ def _check_client_tools(specs: tuple[ToolSpec, ...]) -> None:
     names = set()
     for spec in specs:
         if not isinstance(spec, ToolSpec):
-            raise ConfigError(f"Each of client_tools must be a ToolSpec, not {shown(spec)}.")
+            raise ConfigError(f"Each of client_tools must be a ToolSpec, not {quoted(spec)}.")
         require_name("A client tool's name", spec.name)
         if spec.name in names:
             raise InputError(f"Two client tools are named {spec.name!r}. Rename one.")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from tallyloop.core.errors import ConfigError
-from tallyloop.core.text import excerpt, require_name
+from tallyloop.core.text import quoted, require_name
 from tallyloop.store.endings import DECIDED_KINDS, STOPPED_KINDS, UNSTARTED_KINDS
 from tallyloop.store.indexing.search import MAX_SEARCH_CHARS, searchable
 from tallyloop.store.sessions import STATUSES
@@ -52,11 +52,11 @@ def checked_filter(
     """Return the filter that `Store.sessions` was given, or raise `ConfigError`."""
     allowed = (*STATUSES, *STOPPED_KINDS, *DECIDED_KINDS, *UNSTARTED_KINDS)
     if status is not None and status not in allowed:
-        raise ConfigError(f"status must be one of {', '.join(allowed)}, not {shown(status)}.")
+        raise ConfigError(f"status must be one of {', '.join(allowed)}, not {quoted(status)}.")
     if search is None:
         search = ""
     if not isinstance(search, str):
-        raise ConfigError(f"search must be text, not {shown(search)}.")
+        raise ConfigError(f"search must be text, not {quoted(search)}.")
     if len(search) > MAX_SEARCH_CHARS:
         raise ConfigError(
             f"search has {len(search):,} characters. Shorten it to at most {MAX_SEARCH_CHARS:,}."
@@ -75,7 +75,7 @@ def checked_labels(labels: object) -> dict[str, str]:
         return {}
     if not isinstance(labels, Mapping):
         raise ConfigError(
-            f"labels must be a dict of strings, such as {{'user': 'u1'}}, not {shown(labels)}."
+            f"labels must be a dict of strings, such as {{'user': 'u1'}}, not {quoted(labels)}."
         )
     if len(labels) > MAX_LABELS:
         raise ConfigError(f"Filter by at most {MAX_LABELS} labels.")
@@ -88,8 +88,3 @@ def checked_labels(labels: object) -> dict[str, str]:
 def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
     """Return whether `labels` has every one of the `wanted` labels, with the same value."""
     return all(labels.get(name) == value for name, value in wanted.items())
-
-
-def shown(argument: object) -> str:
-    """Return a wrong argument as an error message quotes it."""
-    return excerpt(repr(argument), 60)

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 
 from tallyloop.core.errors import ConfigError, StoreDamaged
 from tallyloop.core.state import AgentState, Phase
-from tallyloop.core.text import require_name
+from tallyloop.core.text import quoted, require_name
 from tallyloop.store import sessions
 from tallyloop.store.accounting import ledger
 from tallyloop.store.endings import DECIDED_KINDS, STOPPED_KINDS, RunEnd, SessionEnding, ending_of
 from tallyloop.store.engine import Engine
 from tallyloop.store.inbox import unstarted
 from tallyloop.store.indexing import index, search
-from tallyloop.store.indexing.filters import Clause, SessionFilter, has_labels, shown
+from tallyloop.store.indexing.filters import Clause, SessionFilter, has_labels
 from tallyloop.store.indexing.session_texts import Texts
 from tallyloop.store.sessions import STATUSES, UNDER_WAY_STATUSES, SessionInfo
 from tallyloop.store.sql import Database, Transaction, from_ms, select_in, to_ms
@@ -124,12 +124,13 @@ class _Query:
 def check_page(limit: object, after: object) -> None:
     """Raise `ConfigError` unless these can say which page to list."""
     if limit is not None and (type(limit) is not int or not 0 < limit <= _MAX_INTEGER):
-        raise ConfigError(f"limit must be a whole number of at least 1, not {shown(limit)}.")
+        raise ConfigError(f"limit must be a whole number of at least 1, not {quoted(limit)}.")
     if isinstance(after, str):
         require_name("after", after)
     elif after is not None and not isinstance(after, SessionInfo):
         raise ConfigError(
-            f"after must be the last SessionInfo of the page before, or its id, not {shown(after)}."
+            "after must be the last SessionInfo of the page before, or its id, "
+            f"not {quoted(after)}."
         )
 
 

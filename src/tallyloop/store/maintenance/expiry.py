@@ -10,10 +10,11 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from tallyloop.core.errors import ConfigError, StateError, StoreDamaged
+from tallyloop.core.text import quoted
 from tallyloop.store import sessions
 from tallyloop.store.inbox.submissions import IS_OPEN
 from tallyloop.store.indexing import index
-from tallyloop.store.indexing.filters import checked_labels, has_labels, shown
+from tallyloop.store.indexing.filters import checked_labels, has_labels
 from tallyloop.store.sql import Transaction, to_ms
 
 # This is false of a session `s` that was never used, or not since it was last forgotten.
@@ -49,7 +50,7 @@ def checked_expiry(before: object, labels: object) -> Expiry:
         return Expiry(None, wanted)
     example = "datetime.now(UTC) - timedelta(days=30)"
     if not isinstance(before, datetime):
-        raise ConfigError(f"before must be a datetime, such as {example}, not {shown(before)}.")
+        raise ConfigError(f"before must be a datetime, such as {example}, not {quoted(before)}.")
     if before.utcoffset() is None:
         raise ConfigError(
             f"before has no time zone, so {before} could mean many moments. "
