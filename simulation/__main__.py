@@ -44,6 +44,8 @@ def main() -> int:
             crashes += result.crashes
             reached += result.reached
             digest.update(result.digest.encode())
+            if cases % _CASES_AT_ONCE == 0:
+                print(f"{cases:,} cases, {crashes:,} crashes", file=sys.stderr)
             if options.cases is None and crashes >= FULL_RUN_CRASHES:
                 break
 

@@ -49,25 +49,24 @@ class Result(NamedTuple):
 def run_case(seed: int) -> Result:
     """Run a case, in an interpreter that `take_over_interpreter` has prepared."""
     result = _run(World(seed), seed)
-    gc.collect(1)
+    # A case's garbage is young, and a full collection takes almost as long as a case.
+    gc.collect(2 if seed % 20 == 0 else 1)
     return result
 
 
 def _run(world: World, seed: int) -> Result:
     witness = world.witness
     world.faults = Faults(world)
+    main = world.outside.create_task(_play(world))
+
+    def is_over() -> bool:
+        return bool(witness.violations) or main.done() or world.scheduler.now > _DEADLINE_SECONDS
+
     with simulated_edges(world):
-        main = world.outside.create_task(_play(world))
-        world.scheduler.run(
-            lambda: (
-                bool(witness.violations) or main.done() or world.scheduler.now > _DEADLINE_SECONDS
-            )
-        )
-        witness.judge(_unexpected_errors(world))
-        if not main.done() and not witness.violations:
-            witness.judge(
-                [Violation("Ends", None, "A client is still waiting, long after the faults.")]
-            )
+        world.scheduler.run(is_over)
+    witness.judge(_unexpected_errors(world))
+    if not main.done():
+        witness.judge([Violation("Ends", None, "A client still waits, long after the faults.")])
     violation = witness.violations[0] if witness.violations else None
     trace = _trace_of(witness, violation.root) if violation else []
     digest = hashlib.sha256(repr(witness.trace).encode()).hexdigest()
@@ -91,11 +90,11 @@ async def _play(world: World) -> None:
     await world.faults.stop()
     for client in clients:
         await client.finish()
-    # Sub-agents that were given up get time to stop, and then the leases of all to run out.
-    await asyncio.sleep(LEASE_SECONDS)
+
+    await asyncio.sleep(LEASE_SECONDS)  # A sub-agent that was given up may still be stopping.
     for process in list(world.running):
         process.stop()
-    await asyncio.sleep(LEASE_SECONDS)
+    await asyncio.sleep(LEASE_SECONDS)  # A lease whose release failed has to run out.
     await Process(world).call(ending.of_store)
 
 

@@ -24,8 +24,11 @@ class Plan:
     Attributes:
         tools: The names of the agent's tools, from `application/tools.py`.
         subagent_depth: How many levels of sub-agents it has.
+        notices: Whether it has a `before_generation_notice`.
         output_mode: How a typed answer is asked for, or `None` for answers in text.
         window: The primary model's context window, in tokens.
+        files: Whether inputs and results have images and documents.
+        snapshot_every: How many entries make a snapshot due.
         model_failures: The share of requests that the provider fails.
         leases_expire: Whether the processes are on different machines, as they may be with
             PostgreSQL. Otherwise a death is seen at once, and a frozen holder keeps its leases.

@@ -42,3 +42,13 @@ def count_tokens(text: str) -> int:
 def number_of(tag: str) -> int:
     """Return the number in a tool call's tag, by which hooks choose what to do with the call."""
     return int(tag.removeprefix("t"))
+
+
+def ruling_on(tag: str | None) -> str | None:
+    """Return what `before_tool` does with the call that has this tag, if it does anything."""
+    if tag is None:
+        return None
+    number = number_of(tag) % 20
+    if number in (3, 7, 11, 15):
+        return "change"
+    return {5: "block", 9: "fail", 17: "end the run"}.get(number)

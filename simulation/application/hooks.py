@@ -1,6 +1,6 @@
 """All five hooks. What each rules follows from what it is shown, so a replay can repeat it."""
 
-from simulation.application.content import FORBIDDEN, HOOKED, SECRET, SLOPPY, number_of
+from simulation.application.content import FORBIDDEN, HOOKED, SECRET, SLOPPY, number_of, ruling_on
 from simulation.verdicts import effects
 from tallyloop import Blocked, Hooks, Retry
 
@@ -18,7 +18,7 @@ class Safeguards(Hooks):
         process = context.deps
         process.world.witness.judge(effects.of_check(process, call, context.trace.session_id))
         await process.world.pause(0.02)
-        match effects.ruling_on(call.arguments.get("tag")):
+        match ruling_on(call.arguments.get("tag")):
             case "change":
                 return {**call.arguments, "note": HOOKED}
             case "block":

@@ -16,6 +16,7 @@ from tallyloop import (
     ConfigError,
     ModelError,
     OutputError,
+    Pending,
     RunOutcome,
     Session,
     StateError,
@@ -39,8 +40,7 @@ class DirectClient(Client):
     async def run(self, most_turns: int = 5) -> None:
         world = self.world
         for _ in range(world.random.randint(1, most_turns)):
-            with suppress(Interrupted, TimeoutError, StateError, *_ENDINGS):
-                await self.once("ask", partial(self._run_once, self.new_prompt()))
+            await self._ask()
             if world.chance(0.85):  # Otherwise what comes next finds the run unfinished.
                 await self._finish_run()
             if world.chance(0.5):
@@ -51,6 +51,14 @@ class DirectClient(Client):
         for fork in self._forks:
             await fork.finish()
 
+    async def _ask(self) -> None:
+        try:
+            with suppress(Interrupted, TimeoutError, *_ENDINGS):
+                await self.once("ask", partial(self._run_once, self.new_prompt()))
+        except StateError as error:
+            if "paused" not in str(error):
+                raise
+
     async def _finish_run(self) -> None:
         """Resume and decide until the run has ended. One that has failed may be tried again."""
         while True:
@@ -60,18 +68,20 @@ class DirectClient(Client):
                     return
                 pending = self.world.random.choice(outcome.pending)
                 with suppress(StateError):  # A rival may have decided, or given up the run.
-                    await self.insist("decide", lambda at, each=pending: self._decide(at, each))
+                    await self.insist("decide", partial(self._decide, pending))
             except TimeoutError:
                 continue
             except _ENDINGS:
                 if self.world.chance(0.6):
                     return
-            except (StateError, UnknownSession) as error:
-                if not isinstance(error, UnknownSession) and "no run to resume" not in str(error):
+            except UnknownSession:
+                return
+            except StateError as error:
+                if "no run to resume" not in str(error):
                     raise
                 return
 
-    async def _decide(self, process: Process, pending) -> None:
+    async def _decide(self, pending: Pending, process: Process) -> None:
         await self.decide(process.session(self.session), pending)
 
     async def _run_once(self, prompt: UserMessage | None, process: Process) -> RunOutcome:
@@ -130,11 +140,12 @@ class DirectClient(Client):
         if self.session.startswith(("direct", "fork")):
             edits["forget"] = self.forget
         name = self.world.random.choice(list(edits))
-        # A refusal is fine here, as of a rewind of a session that has no turn.
-        with suppress(Interrupted, StateError, UnknownSession, ModelError):
+        try:
             result = await self.once(name, edits[name])
-            if isinstance(result, DirectClient):
-                await result.run(most_turns=2)
+        except (Interrupted, StateError, UnknownSession, ModelError):
+            return  # A refusal is fine here, as of a rewind of a session that has no turn.
+        if isinstance(result, DirectClient):
+            await result.run(most_turns=2)
 
     async def _fork(self, process: Process) -> "DirectClient":
         fork = self._client_of_copy("live" if self.session.startswith("live") else "fork")

@@ -64,16 +64,16 @@ def _of_runs(world: World, rows: list[CallRow]) -> Iterator[Violation]:
     for row in rows:
         if row.purpose != "summary" or not witness.opened[row.id].state.idle:
             rows_by_run[_topmost_run(witness, row)].append(row)
-    last_states, replies = {}, defaultdict(int)
+    last_states, batches_by_run = {}, defaultdict(set)
     for saved in witness.saved:
         if saved.session == saved.root and saved.state.phase is not Phase.READY:
             last_states[saved.state.run.id] = saved
             if type(saved.record) is records.ToolDispatched:
-                replies[saved.state.run.id, saved.state.effect.number] += 1
+                batches_by_run[saved.state.run.id].add(saved.record.effect)
     for run, saved in last_states.items():
         totals, problem = Totals.of(rows_by_run[run]), None
         tokens = totals.usage.input_tokens + totals.usage.output_tokens
-        batches = sum(each == run for each, _ in replies)
+        batches = len(batches_by_run[run])
         if limits.max_tokens and tokens > limits.max_tokens:
             problem = f"used {tokens} tokens of {limits.max_tokens}"
         elif limits.max_cost_usd and _dollars(rows_by_run[run]) > limits.max_cost_usd:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from simulation.application.content import ALLOWED_LIVE, AWKWARD, EDITED, HOOKED, number_of
+from simulation.application.content import ALLOWED_LIVE, AWKWARD, EDITED, HOOKED, ruling_on
 from simulation.witness import Effect, Saved, Violation
 from simulation.world import World
 from tallyloop import ToolCall, ToolStatus, records
@@ -19,13 +19,6 @@ Problems = Iterator[tuple[str, str]]
 _MOST_RUNS = 4
 # A fault excuses a lost result if it strikes the tool's process within this time of its return.
 _SAVING_SECONDS = 1.0
-
-
-def ruling_on(tag: str | None) -> str | None:
-    """Return what `before_tool` does with the call that has this tag."""
-    rulings = {3: "change", 7: "change", 11: "change", 15: "change", 5: "block", 9: "fail"}
-    rulings[17] = "end the run"
-    return rulings.get(number_of(tag) % 20) if tag else None
 
 
 def of_check(process: "Process", call: ToolCall, session: str) -> Iterator[Violation]:

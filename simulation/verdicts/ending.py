@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from simulation.verdicts import accounting, effects, saves
 from simulation.witness import Violation, Witness
 from simulation.world import World
-from tallyloop import CallRow, Session, ToolStatus, Totals, audit, forget, records
+from tallyloop import Session, ToolStatus, Totals, audit, forget, records
 from tallyloop.replay import replay
 from tallyloop.reports import what_if
 from tallyloop.runner import Submission
@@ -22,31 +22,45 @@ _PYTHON_ERROR = re.compile(r"\b(?!OSError)[A-Z]\w+Error\b")
 
 async def of_store(process: "Process") -> None:
     """Judge the store, as a process that has just started sees it."""
-    world, store = process.world, process.store
-    witness = world.witness
+    world, witness = process.world, process.world.witness
     [(snapshots,)] = world.disk.rows("SELECT count(DISTINCT session) FROM snapshots")
     witness.reached["Sessions with a snapshot"] += snapshots
     witness.judge(effects.of_results(world))
-    await _open_orphans(process)
-    rows = await store.calls()
-    witness.judge(accounting.of_ledger(world, rows))
-    for cap in world.plan.limits.caps:
-        witness.judge(accounting.of_cap(cap, await store.balance(cap, "acme"), rows))
     witness.judge(_of_failures(world))
+
+    await _open_orphans(process)
+    roots = [session.id for session in await process.store.sessions(subagents=False)]
+    checks = [_of_ledger(process), _of_tables(process)]
+    checks += [_of_session(process, root) for root in roots]
+    if world.plan.forgets_all:
+        checks.append(_of_forgetting(process, roots))
+    for check in checks:
+        witness.judge([violation async for violation in check])
+
+
+async def _of_ledger(process: "Process") -> AsyncIterator[Violation]:
+    world, store = process.world, process.store
+    rows = await store.calls()
+    violations = list(accounting.of_ledger(world, rows))
+    for cap in world.plan.limits.caps:
+        violations += accounting.of_cap(cap, await store.balance(cap, "acme"), rows)
+    for violation in violations:
+        yield violation
     prediction = await what_if(store)
     if not prediction.predicted == prediction.actual == Totals.of(rows):
-        witness.judge([Violation("A9", None, f"With nothing changed, it predicts {prediction}.")])
+        yield Violation("A9", None, f"With nothing changed, it predicts {prediction}.")
+
+
+async def _of_tables(process: "Process") -> AsyncIterator[Violation]:
+    store = process.store
     for finding in (await audit(store)).findings:
-        witness.judge([Violation("Audit", finding.session, str(finding))])
-    paged = await store.sessions(limit=3)
-    while more := await store.sessions(limit=3, after=paged[-1]):
-        paged += more
-    if sorted((each.id,) for each in paged) != sorted(world.disk.rows("SELECT id FROM sessions")):
-        witness.judge([Violation("L2", None, "Paging skipped or repeated a session.")])
-    for session in await store.sessions(subagents=False):
-        witness.judge([each async for each in _of_session(process, session.id)])
-    if world.plan.forgets_all:
-        witness.judge([each async for each in _of_forgetting(process, rows)])
+        yield Violation("Audit", finding.session, str(finding))
+    paged, last = [], None
+    while page := await store.sessions(limit=3, after=last):
+        paged += [(session.id,) for session in page]
+        last = page[-1]
+    if sorted(paged) != sorted(process.world.disk.rows("SELECT id FROM sessions")):
+        yield Violation("L2", None, "Paging skipped or repeated a session.")
 
 
 async def _open_orphans(process: "Process") -> None:
@@ -73,10 +87,10 @@ def _was_given_up(witness: Witness, session: str) -> bool:
     )
 
 
-async def _of_forgetting(process: "Process", rows: list[CallRow]) -> AsyncIterator[Violation]:
+async def _of_forgetting(process: "Process", roots: list[str]) -> AsyncIterator[Violation]:
     """Forget every session. That must leave the ledger, and nothing else of them."""
     world, store = process.world, process.store
-    roots = [session.id for session in await store.sessions(subagents=False)]
+    rows = await store.calls()
     await forget(store, *roots)
     world.witness.copied.clear()
     for root in roots:
@@ -104,13 +118,12 @@ async def _of_session(process: "Process", session: str) -> AsyncIterator[Violati
     for violation in _of_submissions(world, session, await process.runner.submissions(session)):
         yield violation
 
-    before = (len(witness.saved), len(witness.exchanges), sum(map(len, witness.effects.values())))
+    noted = len(witness.trace)
     report = await replay(store, session, process.config)
-    after = (len(witness.saved), len(witness.exchanges), sum(map(len, witness.effects.values())))
     witness.reached["Replayed steps"] += report.steps
     if not report.same:
         yield Violation("P4", session, str(report))
-    if after != before:
+    if len(witness.trace) > noted:
         yield Violation("P1", session, "Its replay wrote, sent a request or ran a tool.")
 
 
