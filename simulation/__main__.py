@@ -17,6 +17,7 @@ from simulation.machine.edges import take_over_interpreter
 
 FULL_RUN_CRASHES = 100_000
 _CASES_AT_ONCE = 200
+_CASES_PER_WORKER = 50
 
 
 def main() -> int:
@@ -65,11 +66,9 @@ def main() -> int:
 
 def _results(seeds: Iterable[int], jobs: int) -> Iterator[Result]:
     """Yield each seed's result in order, so that the number of jobs changes nothing."""
-    if jobs == 1:
-        take_over_interpreter()
-        yield from map(run_case, seeds)
-        return
-    with multiprocessing.Pool(jobs, initializer=take_over_interpreter) as pool:
+    with multiprocessing.Pool(
+        jobs, initializer=take_over_interpreter, maxtasksperchild=_CASES_PER_WORKER
+    ) as pool:
         while some := list(itertools.islice(seeds, _CASES_AT_ONCE)):
             yield from pool.imap(run_case, some)
 

@@ -1,7 +1,6 @@
 """Runs one case: its clients under faults, then a calm in which all must end, then the verdicts."""
 
 import asyncio
-import gc
 import hashlib
 import re
 import traceback
@@ -48,13 +47,7 @@ class Result(NamedTuple):
 
 def run_case(seed: int) -> Result:
     """Run a case, in an interpreter that `take_over_interpreter` has prepared."""
-    result = _run(World(seed), seed)
-    # A case's garbage is young, and a full collection takes almost as long as a case.
-    gc.collect(2 if seed % 20 == 0 else 1)
-    return result
-
-
-def _run(world: World, seed: int) -> Result:
+    world = World(seed)
     witness = world.witness
     world.faults = Faults(world)
     main = world.outside.create_task(_play(world))

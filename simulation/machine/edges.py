@@ -50,10 +50,9 @@ def _close_later(generator: AsyncGenerator) -> None:
 def take_over_interpreter() -> None:
     """Prepare this interpreter to run cases, and nothing else.
 
-    The garbage collector runs only between cases, since it would otherwise run code at moments
-    that no seed fixes. What it then finds are the coroutines of crashed processes, which complain
-    as they are destroyed. The log is silenced because the faults would fill it.
+    The garbage collector is turned off, since it would run the `finally` blocks of crashed
+    processes at moments that no seed fixes. So an interpreter should be replaced after a few dozen
+    cases. The log is silenced because the faults would fill it.
     """
     gc.disable()
-    sys.unraisablehook = lambda _: None
     logging.disable()

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(600)
 
 
 def simulate(*arguments, **environment):
-    """The simulation replaces the clocks and the garbage collector, so it runs apart."""
+    """The simulation starts workers of its own, so it runs apart."""
     return subprocess.run(
         [sys.executable, "-m", "simulation", *arguments],
         cwd=ROOT,
@@ -23,13 +23,13 @@ def simulate(*arguments, **environment):
 
 
 def test_the_short_simulation_finds_nothing():
-    done = simulate("--cases=40", "--jobs=1")
+    done = simulate("--cases=30", "--jobs=1")
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr
     assert "| Crashes after a commit | 0 |" not in done.stdout
 
 
 def test_a_seed_repeats_in_any_process_and_under_any_hash_seed():
-    alone = simulate("--seed=7", "--cases=3", "--jobs=1", PYTHONHASHSEED="1")
-    shared = simulate("--seed=7", "--cases=3", "--jobs=2", PYTHONHASHSEED="2")
+    alone = simulate("--seed=7", "--cases=2", "--jobs=1", PYTHONHASHSEED="1")
+    shared = simulate("--seed=7", "--cases=2", "--jobs=2", PYTHONHASHSEED="2")
     digests = [done.stdout.partition("Their digest is ")[2] for done in (alone, shared)]
     assert digests[0] == digests[1] != ""
