@@ -18,9 +18,12 @@ if TYPE_CHECKING:
 def config_for(process: "Process") -> AgentConfig:
     """Return the agent as one process has it, with models of its own and itself as the `deps`."""
     plan = process.world.plan
+    fallbacks = []
+    if plan.fallback_window:
+        fallbacks = [SimulatedModel(process, "backup", plan.fallback_window)]
     return _agent_of(plan).replace(
         model=SimulatedModel(process, "primary", plan.window),
-        fallback=[SimulatedModel(process, "backup", 3500)] if plan.fallback else [],
+        fallback=fallbacks,
         sink=partial(_announce, process),
         deps=process,
     )

@@ -28,7 +28,7 @@ _FRAME_SECONDS = 0.05
 _FAILURES = {
     "unavailable": 6,
     "rate limit": 6,
-    "bad request": 2,
+    "bad request": 4,
     "overflow": 1,
     "safety": 1,
     "cut": 6,

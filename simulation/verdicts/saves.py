@@ -21,10 +21,13 @@ def of_write(
 ) -> Iterator[Violation]:
     """Judge a transaction that has just committed."""
     for session, root, holder, entry in written:
+        record = entry.record
         if holder != writer.name:
             yield Violation("E6", root, f"{writer.name} wrote to {session}, held by {holder}.")
-        if world.plan.hooks and SECRET in repr(entry.record):
+        if world.plan.hooks and SECRET in repr(record):
             yield Violation("H2", root, f"The secret was stored in {session}#{entry.seq}.")
+        if type(record) is records.Cut and record.tokens_after > record.tokens_before:
+            yield Violation("C6", root, f"The cut {session}#{entry.seq} makes a message longer.")
     leases = world.leases()
     for session, (holder, lease) in leases_before.items():
         process = world.processes[holder]
