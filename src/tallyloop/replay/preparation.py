@@ -104,6 +104,16 @@ def with_summaries(records: Sequence[r.Record]) -> list[r.CompactionPoint]:
     return [point for point in points if point.summarised or point.summary_failed]
 
 
+def _start_of_second_go(records: Sequence[r.Record]) -> int | None:
+    """Return the position of the first record that a single go would have made earlier, if any."""
+    has_fitted = False
+    for position, record in enumerate(records):
+        if has_fitted and isinstance(record, r.InputAppended | r.NoticeAdded):
+            return position
+        has_fitted = has_fitted or isinstance(record, r.OutputRequested | r.Cut | r.CompactionPoint)
+    return None
+
+
 class RecordedPreparer(RequestPreparer):
     """Prepares a request, and is steered by the inputs that steered the recorded one.
 
@@ -127,6 +137,13 @@ class RecordedPreparer(RequestPreparer):
         self.finding: Finding | None = None
 
     async def prepare(self, gate: LoopGate, cancel: CancelToken) -> None:
+        if second := _start_of_second_go(self._records):
+            # The run was suspended or crashed with a request half prepared, and began it again.
+            for records in (self._records[:second], self._records[second:]):
+                go = RecordedPreparer(self._replay, records, asks_functions=self._asks_functions)
+                await go.prepare(gate, cancel)
+                self.finding = self.finding or go.finding
+            return
         if self._asks_functions:
             await super().prepare(gate, cancel)
             return
