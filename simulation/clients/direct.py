@@ -56,7 +56,7 @@ class DirectClient(Client):
             with suppress(Interrupted, TimeoutError, *_ENDINGS):
                 await self.once("ask", partial(self._run_once, self.new_prompt()))
         except StateError as error:
-            if "paused" not in str(error):
+            if "waits for its" not in str(error):  # A decision has to come first.
                 raise
 
     async def _finish_run(self) -> None:

@@ -1,5 +1,6 @@
 """A client that submits its inputs to a `Runner`, and never resumes an interrupted run itself."""
 
+import asyncio
 from contextlib import suppress
 from functools import partial
 
@@ -84,19 +85,29 @@ class ServedClient(Client):
                 self.world.witness.judge(
                     saves.of_outcome(self.world, self.session, submission.outcome)
                 )
-            if submission.status == "paused":
-                pending = self.world.random.choice(submission.outcome.pending)
+            waiting = submission.outcome.pending if submission.status == "paused" else ()
+            if submission.waits_for == "decision":
+                waiting = await self.insist("list", lambda at: at.store.pending(self.session))
+            if waiting:
+                pending = self.world.random.choice(waiting)
                 with suppress(StateError):  # It was decided before a crash, or has been cancelled.
                     await self.insist("decide", partial(self._decide, pending))
 
     async def _wait_for_first_open(self, process: Process) -> Submission | None:
         for submission in await process.runner.submissions(self.session):
             if submission.status in ("queued", "running", "paused"):
-                if self.world.chance(0.3):
-                    async for _ in process.runner.follow(submission):
-                        pass  # This too must end when the submission stops.
-                return await process.runner.wait(submission)
+                # One that is queued may come to wait behind a rival's run that pauses.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(2 if submission.status == "queued" else None):
+                        return await self._wait(submission, process)
+                return submission
         return None
+
+    async def _wait(self, submission: Submission, process: Process) -> Submission:
+        if self.world.chance(0.3):
+            async for _ in process.runner.follow(submission):
+                pass  # This too must end when the submission stops.
+        return await process.runner.wait(submission)
 
     async def _decide(self, pending: Pending, process: Process) -> None:
         await process.runner.decide(self.session, lambda session: self.decide(session, pending))

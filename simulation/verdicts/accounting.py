@@ -73,6 +73,7 @@ def _of_runs(world: World, rows: list[CallRow]) -> Iterator[Violation]:
     for run, saved in last_states.items():
         totals, problem = Totals.of(rows_by_run[run]), None
         tokens = totals.usage.input_tokens + totals.usage.output_tokens
+        sent = sum(row.id in witness.exchanges for row in rows_by_run[run])
         batches = len(batches_by_run[run])
         if limits.max_tokens and tokens > limits.max_tokens:
             problem = f"used {tokens} tokens of {limits.max_tokens}"
@@ -80,8 +81,8 @@ def _of_runs(world: World, rows: list[CallRow]) -> Iterator[Violation]:
             problem = f"cost more than ${limits.max_cost_usd}"
         elif batches > limits.max_rounds:
             problem = f"ran {batches} batches of tools, and max_rounds is {limits.max_rounds}"
-        elif saved.state.phase is Phase.FINISHED and saved.state.spent.calls < totals.calls:
-            problem = f"counts {saved.state.spent.calls} of its {totals.calls} calls"
+        elif saved.state.phase is Phase.FINISHED and saved.state.spent.calls < sent:
+            problem = f"counts {saved.state.spent.calls} of the {sent} calls that it sent"
         if problem:
             yield Violation("E7", saved.root, f"Run {run} {problem}.")
 
