@@ -71,7 +71,10 @@ def _of_content(model: "SimulatedModel", request: Request) -> Problems:
     if SECRET in text:
         yield "H2", "has the secret"
     tokens = max(count_tokens(text), request.estimated_input_tokens)
-    if tokens + model.max_output_tokens > model.context_window:
+    if model.name == "backup":
+        if tokens > model.context_window * 1.1:
+            yield "C3", f"has {tokens} tokens, for a fallback's window of {model.context_window}"
+    elif tokens + model.max_output_tokens > model.context_window:
         yield "C2", f"has {tokens} tokens, for a window of {model.context_window}"
 
 

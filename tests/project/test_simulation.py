@@ -24,7 +24,8 @@ def simulate(*arguments, **environment):
 
 def test_the_short_simulation_finds_nothing():
     done = simulate("--cases=30", "--jobs=1")
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr
+    print(done.stdout, done.stderr)  # pytest shows this beside a failure.
+    assert done.returncode == 0, done.stdout.partition("Violation of ")[2]
     assert "| Crashes after a commit | 0 |" not in done.stdout
 
 
