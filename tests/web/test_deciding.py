@@ -26,6 +26,8 @@ from tallyloop import (
     tool,
 )
 from tallyloop.cli.pending import describe_pending
+from tallyloop.loop.agent import runtime_of
+from tallyloop.records import ToolDispatched
 from tallyloop.testing import ScriptedModel, call
 from tallyloop.web import serving
 from tallyloop.web.waiting import WaitingCall
@@ -435,6 +437,27 @@ async def test_arguments_are_shown_whole_with_their_line_breaks(db, delegates):
             text = (await session_page(origin, id)).text
             assert text.index(SQL) < text.index("tallyloop approve")
             assert text.index("options.then[0].sql") < text.index("ONE\nTWO")
+
+
+async def test_a_sub_agent_whose_parent_stopped_while_passing_on_a_decision_is_decided(db):
+    shop = Shop(PAY, delegates=True)
+    session = shop.make(id="s", store=db)
+    await session.ask("Go.")
+    await session.approve()
+    store = open_store(db)
+    (child,) = [info.id for info in await store.sessions() if info.parent]
+    # These are the two commits that the parent's resume makes before its sub-agent runs.
+    (slot,) = (await store.state("s")).unsettled
+    async with Session(None, id="s", store=db) as parent:
+        effect = parent.agent.state.effect.number
+        runtime_of(parent.agent).journal.record(ToolDispatched(effect, child, idempotent=True))
+        await parent.agent.checkpoint()
+    async with Session(None, id=child, store=db) as subagent:
+        await subagent.agent.decide(*slot.decisions)
+    async with serving(store) as origin:
+        assert "The run was interrupted" in (await session_page(origin)).text
+        text = (await session_page(origin, child)).text
+    assert "Decided, and not yet resumed" in text and "The run was interrupted" not in text
 
 
 async def test_a_huge_call_is_read_and_decided_on_a_page_of_its_own(db):
