@@ -212,7 +212,7 @@ class Reader(PacedWaiter, Observer):
             if must_wait() or (track.seq >= page.tip.seq and has_all_endings):
                 break
         for child in list(track.children.values()):
-            async for batch in self._read(child):
+            async for batch in self._read(child, to_the_end=to_the_end):
                 yield batch
 
     def _waits_for_parent(self, child: _Track) -> bool:
