@@ -20,6 +20,8 @@ async def check_search(
     runtime: ReplayRuntime, catalogue: Catalogue, call: ToolCall, result: ToolResult
 ) -> Finding | None:
     """Return the difference if a search that succeeded now finds other tools, or another order."""
+    if FOUND not in (result.metadata or {}):
+        return None  # No search ran. Its outcome was unknown, and a person supplied this.
     recorded, tools = _names_in(result), runtime.advertiser
     is_all_listed = all(name in catalogue.sizes for name in recorded)
     if tools.has_unlisted or tools.borrowed or not is_all_listed:
