@@ -117,7 +117,10 @@ async def write_snapshot(store: Store, session: str, known: Restored) -> Restore
     def write(db: Transaction) -> None:
         key = sessions.lock(db, session)
         # If the lease was lost, the session may have been written to or forgotten since.
-        if key is not None and sessions.column(db, store.name, session, "head") == state.head:
+        if key is None or sessions.column(db, store.name, session, "head") != state.head:
+            return
+        # Anyone may have deleted the earlier pages, which these were to follow.
+        if start == 0 or snapshots.exists(db, key):
             snapshots.write(db, key, start, encoded)
 
     await engine_of(store).write(session, write, flush=False)
