@@ -3,7 +3,7 @@
 import sqlite3
 from contextlib import closing
 
-from tallyloop import Session, audit
+from tallyloop import Session, audit, forget
 from tallyloop.store.caches import restoring, snapshots
 from tallyloop.testing import ScriptedModel
 
@@ -25,3 +25,11 @@ async def test_e11_no_pages_are_added_to_a_snapshot_that_has_just_been_deleted(d
     monkeypatch.setattr(snapshots, "encode", encode_as_they_are_deleted)
     await session.ask("Hi.")
     assert starts[0] > 0 and (await audit(db)).findings == ()
+
+
+async def test_e11_a_writer_that_wakes_to_a_forgotten_session_leaves_no_snapshot(db):
+    session = Session(ScriptedModel(["Hello."]), store=db)
+    await session.ask("Hi.")
+    await forget(db, session.id)
+    await restoring.write_snapshot(session.store, session.id, restoring.Restored())
+    assert (await audit(db)).findings == ()

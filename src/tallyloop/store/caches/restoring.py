@@ -105,6 +105,8 @@ async def write_snapshot(store: Store, session: str, known: Restored) -> Restore
     else:
         before, after = await _from_snapshot(store, session, loaded, with_window=False)
     state = after.state
+    if state.seq == 0:
+        return known  # The lease was lost, and the session has been forgotten since.
     unchanged = await asyncio.to_thread(common_length, before.state.history, state.history)
     if before.needs_rebuild:
         unchanged = 0
