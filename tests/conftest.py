@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -77,6 +78,15 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         config.hook.pytest_deselected(items=[item for item in items if is_full(item)])
         items[:] = [item for item in items if not is_full(item)]
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector away from all that the test modules have imported.
+
+    A pass over that can take seconds on a busy machine, which Temporal takes for a deadlock.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -41,7 +41,7 @@ async def browsing(browser, origin, path="/", *, statuses=(), charts=True, **dev
         context.on("request", lambda request: requests.append(request.url))
         await page.goto(path)
         yield page
-    assert errors == []
+    assert errors == [], errors
     assert requests
     assert [url for url in requests if not url.startswith(origin)] == []
 

@@ -110,7 +110,7 @@ async def test_the_range_outlasts_a_change_of_zone_and_a_bad_date_can_be_mended(
         await page.get_by_text("Custom", exact=True).click()
         await apply("Time zone", "Asia/Tokyo")
         await expect(page.locator(".heading p")).to_have_text("All time · Asia/Tokyo")
-        await expect(listed(page).locator("time")).to_have_text(re.compile(r" \d{4}, "))
+        await expect(listed(page).locator("time:visible")).to_have_text(re.compile(r" \d{4}, "))
         await page.get_by_text("Custom", exact=True).click()
         await apply("To", "2026-11-31")
         await expect(page.get_by_role("alert")).to_contain_text("November 2026 has 30 days")

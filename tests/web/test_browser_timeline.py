@@ -56,7 +56,7 @@ async def test_images_move_nothing_as_they_load(browser, db):
         await may_load.wait()
         await route.continue_()
 
-    async with visiting(browser, db, "/pulse", **PHONE) as page:
+    async with visiting(browser, db, "/sessions", **PHONE) as page:
         await page.route("**/image?*", hold)
         await page.goto("/session?id=s#m0", wait_until="domcontentloaded")
         await expect(page.locator("#m0 img")).to_have_count(12)
