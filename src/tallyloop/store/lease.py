@@ -276,6 +276,19 @@ class Lease:
             )
         return last_stored
 
+    def _require_same_journal(
+        self, db: Transaction, entries: Sequence[Entry], last_stored: int
+    ) -> None:
+        """Refuse entries that follow from another state than the stored journal does."""
+        for entry in entries:
+            if entry.seq != last_stored:
+                continue
+            if entry.id != sessions.column(db, self._engine.name, self._session, "head"):
+                raise StoreError(
+                    f"Session {self._session} already has another entry {last_stored}, so nothing "
+                    "was saved. Open the session again."
+                )
+
     def _append(
         self,
         state: AgentState,
@@ -287,6 +300,7 @@ class Lease:
         if not (entries and self._advance_head(db, state, entries)):
             # The lease is lost, or an earlier save was stored though it was reported as failed.
             last_stored = self._require_lease(db)
+            self._require_same_journal(db, entries, last_stored)
             entries = [entry for entry in entries if entry.seq > last_stored]
             if entries and not self._advance_head(db, state, entries):
                 raise StoreError(
