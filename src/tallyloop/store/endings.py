@@ -63,6 +63,11 @@ class SessionEnding(Value, frozen=True):
         """The kind in a few words, such as "Stopped by a limit"."""
         return _WORDS[self.kind][0]
 
+    @property
+    def awaits_resume(self) -> bool:
+        """Whether a waiting call has been decided, and nothing has run since."""
+        return self.kind in DECIDED_KINDS
+
 
 class RunEnd(NamedTuple):
     """What the index keeps of an ending. It has none of the wording, which is free to change."""

@@ -110,7 +110,7 @@ async def read_run(store: Store, session: str) -> UnfinishedRun | None:
     is_held = await store.read(lambda db: store.is_held(db, session))
     is_paused = state.phase == "paused"
     decided = None
-    if decisions and heading.ending.kind in ("decided", "partly_decided"):
+    if decisions and heading.ending.awaits_resume:
         decided = decisions[-1]
     calls = waiting_calls(state.pending, decisions)
     continuation = await read_continuation(store, session, state)
