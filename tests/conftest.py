@@ -80,15 +80,6 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not is_full(item)]
 
 
-def pytest_collection_finish():
-    """Keeps the garbage collector away from all that the test modules have imported.
-
-    A pass over that can take seconds on a busy machine, which Temporal takes for a deadlock.
-    """
-    gc.collect()
-    gc.freeze()
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_fixture_setup(fixturedef, request):
     """Catches a test that asks for such a fixture while it runs, which collection cannot see."""
@@ -126,6 +117,18 @@ def isolated(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / name.lower()))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "temporal.toml"))
+
+
+@pytest.fixture(autouse=True)
+def short_collections(request):
+    """Keeps the garbage collector away from all that earlier tests left, while Temporal is in use.
+
+    A pass over that can take seconds on a busy machine, which Temporal takes for a deadlock. Other
+    tests need the whole heap: Hypothesis, for one, asks the collector what refers to an object.
+    """
+    if "temporal" in request.fixturenames:
+        gc.freeze()
+        request.addfinalizer(gc.unfreeze)
 
 
 @pytest.fixture
