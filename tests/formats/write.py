@@ -1,6 +1,7 @@
-"""Writes the dump of the current format: `python tests/formats/write.py`.
+"""Writes the dump and the stored names of the current format.
 
-Run it when a format is new. Once that format is released, its dump never changes.
+Run `PYTHONPATH=tests python tests/formats/write.py` when a format is new. Once that format is
+released, neither file ever changes.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from pydantic import BaseModel
+from stored_names import stored_names
 
 import tallyloop as t
 from tallyloop.runner import Driver, Inbox, Route
@@ -222,3 +224,5 @@ if __name__ == "__main__":
                 *db.iterdump(),
             ]
     Path(__file__).with_name(f"{version}.sql").write_text("\n".join(lines) + "\n", "utf-8")
+    names = "\n".join(stored_names()) + "\n"
+    Path(__file__).with_name(f"{version}.names.txt").write_text(names, "utf-8")

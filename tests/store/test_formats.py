@@ -1,20 +1,48 @@
 """A store of every format opens for ever. formats/write.py made each dump with its own release."""
 
+import hashlib
 import json
 from contextlib import closing
 
 import pytest
 from store_rig import FORMATS, restored
-from support import counting, statuses
+from stored_names import stored_names
+from support import ROOT, counting, statuses
 
 from tallyloop import Document, Session, audit, copy, open_store
 from tallyloop.core import codec, records
 from tallyloop.runner import Inbox
+from tallyloop.store import schema
 from tallyloop.store.files import file_codec
 from tallyloop.store.files.blobs import LoadedBlobs
 from tallyloop.store.sqlite.connection import connect
 from tallyloop.store.sqlite.migration import migrate
 from tallyloop.testing import ScriptedModel
+
+FOLDER = ROOT / "tests" / "formats"
+# The digests of each released format's migration step and dump. Add to these, and change none.
+RELEASED = {
+    1: ("07ee1504d21d6ef7", "395a101fa295c653"),
+    2: ("7b53d36a486dc6f2", "eaf4b4e9a0ef4fee"),
+}
+
+
+def digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+@pytest.mark.parametrize("version", RELEASED)
+def test_u1_a_released_step_and_its_dump_are_as_they_were(version):
+    step = "\n".join(f"{type(sql).__name__} {sql}" for sql in schema.MIGRATIONS[version - 1])
+    dump = (FOLDER / f"{version}.sql").read_text("utf-8")
+    assert (digest(step), digest(dump)) == RELEASED[version]
+
+
+def test_u1_every_released_tag_field_default_and_value_is_still_there():
+    files = FOLDER.glob("*.names.txt")
+    released = {line for file in files for line in file.read_text("utf-8").splitlines()}
+    assert "CallClosed has type call_closed" in released
+    assert released - set(stored_names()) == set()
 
 
 def decode(db, data):
