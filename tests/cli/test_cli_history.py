@@ -104,6 +104,7 @@ BAD_FILES = {
     "mistyped role": (lines([calling("a") | {"role": "assistant."}]), "not 'assistant.'"),
     "deep": ("[" * 100_000, "nested too deeply"),
     "latin-1": ('\n{"role": "user", "content": "é"}'.encode("latin-1"), "Line 2 is not UTF-8"),
+    "latin-1 after a mark": (b"\xef\xbb\xbf[\n\xe9]", "Line 2 is not UTF-8"),
     "in lines": ("\r\n" + lines([user(), result("zz")]), "Message 2 (line 3): Its tool result"),
     "in a list": (json.dumps([user(), user(7)], indent=1), "Message 2 (line 6): Its content"),
     "in an object": (json.dumps({"a": [], "messages": [7]}, indent=1), "Message 1 (line 4)"),

@@ -79,6 +79,8 @@ async def test_d1_a_pdf_is_parsed_once_and_never_on_loading(db, serve, parses, c
         (lambda: PNG, "a.png", "but an image"),
         (lambda: b"\x7fELF\x02\x01\x01\0\0", "a", "neither a PDF nor a text file"),
         (lambda: "a\ncafé\n".encode("cp1252"), "a.csv", "line 2 has other bytes"),
+        (lambda: b"\xef\xbb\xbfa\n\xe9", "a.csv", "line 2 has other bytes"),
+        (lambda: "a\r\n上\r\nb".encode("utf-16")[:-1], "a.csv", "line 3 has other bytes"),
     ],
 )
 async def test_d2_an_unusable_document_is_refused_and_blocks_nothing(make, name, cause):

@@ -100,6 +100,7 @@ def test_mcp_secrets_are_hidden_and_other_settings_are_not(load):
             r"line 4, column 24: Invalid \escape. Wr",
         ),
         (CLEAN.encode("cp1252"), "not UTF-8 text at line 3"),
+        (CLEAN.replace("\n", "\r").encode("cp1252"), "not UTF-8 text at line 3"),
         (CLEAN.replace("]}", ']}, "café": {}'), "gives 'café' twice"),
         ("", "line 1"),
         ("[]", "lists no servers"),

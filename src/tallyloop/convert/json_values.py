@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from tallyloop.core.errors import InputError
-from tallyloop.core.text import quoted
+from tallyloop.core.text import decode_unicode, quoted, undecodable_line
 
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"\s*[,:]?\s*")
@@ -39,12 +39,12 @@ class JsonText:
 
     def __init__(self, data: bytes) -> None:
         try:
-            text = data.decode(json.detect_encoding(data))
+            text = decode_unicode(data)
         except UnicodeDecodeError as error:
-            line = len((data[: error.start] + b".").splitlines())
+            line = undecodable_line(error)
             raise InputError(f"Line {line} is not UTF-8 text. Save the file as UTF-8.") from None
         # Files that were joined end to end may each have brought a byte order mark.
-        self._text = re.sub("\r\n?", "\n", text).replace("\n\ufeff", "\n")
+        self._text = text.replace("\n\ufeff", "\n")
 
     def values(self) -> Iterator[tuple[int, Any]]:
         """Yield the offset of each value, and the value. Raises `InputError` for invalid JSON."""

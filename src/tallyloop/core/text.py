@@ -4,6 +4,7 @@ Such text may contain anything, including lone surrogates, which UTF-8 cannot en
 codes, which a terminal would act on.
 """
 
+import io
 import json
 import re
 from collections.abc import Sequence
@@ -45,11 +46,20 @@ def decode_text_file(data: bytes, errors: str = "strict") -> str:
         UnicodeDecodeError: `errors` is "strict", and the file is in none of those or has control
             characters that no text has.
     """
-    encoding = json.detect_encoding(data)
-    text = data.decode(encoding, errors)
+    text = decode_unicode(data, errors)
     if errors == "strict" and _NOT_IN_TEXT.search(text):
-        raise UnicodeDecodeError(encoding, data, 0, len(data), HAS_CONTROLS)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise UnicodeDecodeError(json.detect_encoding(data), data, 0, len(data), HAS_CONTROLS)
+    return text
+
+
+def decode_unicode(data: bytes, errors: str = "strict") -> str:
+    """Do as `decode_text_file` does, but leave control characters for a parser to judge."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+
+
+def undecodable_line(error: UnicodeDecodeError) -> int:
+    """Return the number of the line, counted from 1, at which `decode_unicode` failed."""
+    return decode_unicode(error.object[: error.start], "replace").count("\n") + 1
 
 
 def join_fragments(fragments: list[str]) -> str:

@@ -174,7 +174,7 @@ def load_recording(path: FilePath) -> Recording:
 
 
 def _version_in(start: bytes) -> _Version | None:
-    first_line = re.split("[\r\n]", decode_text_file(start, errors="replace").lstrip())[0]
+    first_line = decode_text_file(start, errors="replace").lstrip().partition("\n")[0]
     try:
         version = codec.loads_untrusted(first_line.encode(), _VERSION)
     except ValueError:

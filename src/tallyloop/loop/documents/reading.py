@@ -17,7 +17,7 @@ from tallyloop.core.messages import (
     ToolStatus,
     is_image,
 )
-from tallyloop.core.text import HAS_CONTROLS, decode_text_file
+from tallyloop.core.text import HAS_CONTROLS, decode_text_file, undecodable_line
 
 _NEITHER = "is neither a PDF nor a text file"
 _KINDS_BY_SIGNATURE = {
@@ -119,7 +119,7 @@ def problem_with_text(document: Document) -> str:
         if error.reason == HAS_CONTROLS:
             return f"{_NEITHER}: {HAS_CONTROLS}. If it is text, save it as UTF-8."
         # An older encoding cannot be told from the bytes, and a wrong guess would change the text.
-        line = data.count(b"\n", 0, error.start) + 1
+        line = undecodable_line(error)
         return (
             f"{_NEITHER} in UTF-8, or in UTF-16 with a byte order mark: line {line:,} has other "
             "bytes. If it is text, save it as UTF-8."

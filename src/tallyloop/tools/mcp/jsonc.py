@@ -11,7 +11,7 @@ from typing import Any
 
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.limits import MIB
-from tallyloop.core.text import excerpt
+from tallyloop.core.text import decode_unicode, excerpt, undecodable_line
 
 _MAX_FILE_BYTES = 16 * MIB
 # The two patterns below match strings too, so as not to mistake what is inside one. Their groups
@@ -31,9 +31,9 @@ def read_text(file: Path) -> str:
     if len(data) > _MAX_FILE_BYTES:
         raise ConfigError(f"The MCP file {file} is over the limit of {_MAX_FILE_BYTES // MIB} MiB.")
     try:
-        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+        text = decode_unicode(data)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = undecodable_line(error)
         raise ConfigError(
             f"The MCP file {file} is not UTF-8 text at line {line}. Save it as UTF-8."
         ) from None
