@@ -127,6 +127,13 @@ def test_a_file_over_the_limit_is_neither_read_nor_written(tmp_path, monkeypatch
     assert not (tmp_path / "b.jsonl").exists()
 
 
+def test_a_private_recording_stays_private_when_it_is_replaced(tmp_path):
+    path = tmp_path / "private.jsonl"
+    path.touch(0o600)
+    save_recording(load_recording(SAMPLE), path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 async def test_saving_replaces_only_another_recording(db, tmp_path):
     recording = await record(db)
     (tmp_path / "old.jsonl").write_bytes(DATA)

@@ -23,6 +23,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from tallyloop._atomic import write_atomically
 from tallyloop.core import codec
 from tallyloop.core import records as r
 from tallyloop.core.errors import InputError, StateError
@@ -30,7 +31,6 @@ from tallyloop.core.fold import fold
 from tallyloop.core.limits import MIB
 from tallyloop.core.messages import Value
 from tallyloop.core.text import decode_text_file, excerpt
-from tallyloop.loop.ids import new_id
 from tallyloop.replay.gaps import Gap, Gaps
 from tallyloop.replay.recording import Recording
 from tallyloop.store.files import file_codec
@@ -123,15 +123,10 @@ def save_recording(recording: Recording, path: FilePath) -> None:
     """
     data = dump_recording(recording).encode()
     target = Path(os.path.realpath(os.path.expanduser(path)))
-    temporary = target.with_name(f".{new_id()}.tmp")
     try:
         if target.exists() and not _may_be_replaced(target):
             raise InputError(f"{path} exists, and is not a recording. Give another path.")
-        try:
-            temporary.write_bytes(data)
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        write_atomically(target, data)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Check the path.") from None
 

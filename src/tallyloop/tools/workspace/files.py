@@ -5,21 +5,18 @@ those tools' descriptions, so changing them changes every request.
 """
 
 import errno
-import os
 import re
-import shutil
 import stat
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from secrets import token_hex
 from typing import Annotated
 
 from pydantic import Field
 
 from tallyloop import _fork
+from tallyloop._atomic import write_atomically
 from tallyloop.core.limits import MAX_DOCUMENT_BYTES, MIB
 from tallyloop.core.messages import Document, Image, is_image
 from tallyloop.core.text import excerpt
@@ -140,7 +137,7 @@ class Files:
                 content, remarks = fitted_to(self._regular_file(path), content)
                 report = " ".join([f"Replaced {path}.", *remarks])
             file.parent.mkdir(parents=True, exist_ok=True)
-            _write_atomically(file, content.encode())
+            write_atomically(file, content.encode())
         return report
 
     def edit_file(self, path: str, old: str, new: str, replace_all: bool = False) -> str:
@@ -167,7 +164,7 @@ class Files:
             text = data.decode(errors="surrogateescape")
             require_one_encoding(text, old + new)
             text, count = edited_text(text, old, new, replace_all)
-            _write_atomically(file, text.encode(errors="surrogateescape"))
+            write_atomically(file, text.encode(errors="surrogateescape"))
         noun = "occurrences" if count > 1 else "occurrence"
         return f"Replaced {count} {noun} in {path}."
 
@@ -213,20 +210,3 @@ def _follow_links(path: Path) -> Path:
         if error.errno == errno.ELOOP:
             raise RuntimeError(f"{path} is a loop of links") from error
     return resolved
-
-
-def _write_atomically(file: Path, data: bytes) -> None:
-    """Write a file so that a crash leaves the old content or the new, and never a part of it."""
-    temporary = file.with_name(f".tallyloop-{token_hex(8)}.tmp")
-    try:
-        with temporary.open("xb") as stream:
-            if file.exists():
-                shutil.copymode(file, temporary)
-                with suppress(OSError, AttributeError):  # chown needs privilege, and POSIX
-                    os.chown(temporary, file.stat().st_uid, file.stat().st_gid)
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(temporary, file)
-    finally:
-        temporary.unlink(missing_ok=True)
