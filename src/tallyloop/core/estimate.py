@@ -6,7 +6,6 @@ relies on our own only for what has changed since.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import compress, count
 from operator import is_not
 
 from tallyloop.core import codec
@@ -23,6 +22,7 @@ from tallyloop.core.messages import (
     Value,
 )
 from tallyloop.core.output import OutputFormat
+from tallyloop.core.sequences import common_length
 from tallyloop.core.text import byte_size
 
 # A message's role and separators take about this many tokens.
@@ -144,7 +144,7 @@ class TokenCounter:
             self.start_afresh()
         if prefix is not self._prefix or output is not self._output:
             self._measure_prefix(prefix, output)
-        unchanged = common_length(messages, self._messages)
+        unchanged = common_messages(messages, self._messages)
         added = [self.size_of(message) for message in messages[unchanged:]]
         self._total += sum(added) - sum(self.sizes[unchanged:])
         self.sizes[unchanged:] = added
@@ -211,13 +211,11 @@ class TokenCounter:
         return self.count_text(codec.dumps(value).decode())
 
 
-def common_length(first: Sequence[Message], second: Sequence[Message]) -> int:
+def common_messages(first: Sequence[Message], second: Sequence[Message]) -> int:
     """Return how many messages at the start of the two lists are the same.
 
     This goes over the whole history before every request, so it has no loop in Python.
     """
     if first[: len(second)] == second:  # The usual case is that messages have only been added.
         return len(second)
-    differs = map(is_not, first, second)
-    positions_that_differ = compress(count(), differs)
-    return next(positions_that_differ, min(len(first), len(second)))
+    return common_length(first, second, is_not)

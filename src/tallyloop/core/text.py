@@ -8,10 +8,9 @@ import io
 import json
 import re
 from collections.abc import Sequence
-from itertools import compress, count
-from operator import ne
 
 from tallyloop.core.errors import ConfigError
+from tallyloop.core.sequences import common_length
 
 _MAX_NAME_CHARS = 256
 _PIECE_CHARS = 1 << 20
@@ -167,5 +166,5 @@ def require_name(what: str, value: object) -> None:
 
 def first_difference(one: str, other: str) -> tuple[int, int]:
     """Return the line and the column, both counted from 1, at which two texts first differ."""
-    same = next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
+    same = common_length(one, other)
     return one.count("\n", 0, same) + 1, same - one.rfind("\n", 0, same)

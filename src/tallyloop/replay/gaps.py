@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 from msgspec.structs import astuple, replace
 
-from tallyloop.replay.report import common_length
+from tallyloop.core.sequences import common_length
 
 _TOKEN = re.compile(r"\s+|\S+")
 _SPACE = re.compile(r"\s+")

@@ -1,11 +1,11 @@
 """What a replay found, as values, as text and as JSON."""
 
 import difflib
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
+from tallyloop.core.sequences import common_length
 from tallyloop.core.text import escape_controls, escape_invisible
 from tallyloop.core.usage import Totals
 
@@ -238,12 +238,6 @@ def _unified_diff(recorded: str, now: str) -> str:
     if len(shown) > _LINES_SHOWN or old[end:] != new[end:]:
         shown[_LINES_SHOWN:] = ["(more differences follow)"]
     return "\n".join(["--- recorded", "+++ now", *shown]) if lines else ""
-
-
-def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Return how many items the two have in common at their start."""
-    unequal = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(unequal, min(len(first), len(second)))
 
 
 def _shifted(header: str, lines: int) -> str:

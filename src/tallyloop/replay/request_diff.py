@@ -6,12 +6,13 @@ from tallyloop.config.request import build_request
 from tallyloop.core import decide
 from tallyloop.core import records as r
 from tallyloop.core.protocols import GenerativeModel, spec_of
+from tallyloop.core.sequences import common_length
 from tallyloop.core.state import AgentState
 from tallyloop.replay import limit_check
 from tallyloop.replay.findings import Finding
 from tallyloop.replay.limit_check import GOES_ON
 from tallyloop.replay.preparation import SHAPING, NeedsSummary, Preparation
-from tallyloop.replay.report import DifferenceKind, common_length
+from tallyloop.replay.report import DifferenceKind
 from tallyloop.replay.runtime import ReplayRuntime
 from tallyloop.replay.wording import message_text, messages_text
 

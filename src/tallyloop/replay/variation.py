@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime, timedelta
 
+from tallyloop.core.sequences import common_length
 from tallyloop.loop.ids import now_ms
 from tallyloop.replay.gaps import fits_marked
 
@@ -66,12 +67,8 @@ def _explains_line(old: str, first: str, second: str) -> bool:
 
 def _keeps_common_start(old: list[str], first: list[str], second: list[str]) -> bool:
     """Say whether `old` begins with all the lines that `first` and `second` both begin with."""
-    for position, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            break
-        if position >= len(old) or not fits_marked(old[position], one):
-            return False
-    return True
+    shared = first[: common_length(first, second)]
+    return len(old) >= len(shared) and all(map(fits_marked, old, shared))
 
 
 def _without_moment(text: str, unix_ms: int) -> str:

@@ -10,7 +10,6 @@ first difference on, needs any work.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import compress, count
 from operator import is_not
 
 from tallyloop.config.request import RequestCache, build_request
@@ -28,6 +27,7 @@ from tallyloop.core.messages import (
 from tallyloop.core.output import OutputFormat
 from tallyloop.core.records import Cut
 from tallyloop.core.request import Request
+from tallyloop.core.sequences import common_length
 from tallyloop.core.state import AgentState
 from tallyloop.core.text import excerpt
 from tallyloop.core.view import is_input
@@ -118,7 +118,7 @@ class RequestParts:
             self._model_and_prefix = (model, state.prefix)
             self._start_again(state.prefix, sizes.counter)
 
-        unchanged = _common_length(messages, self._messages)
+        unchanged = common_length(messages, self._messages, is_not)
         self._truncate(self._prefix_length + unchanged)
         if unchanged < len(self._messages):
             self.only_grew = False
@@ -264,13 +264,6 @@ def _lost_opaque_data(sent: Message, original: Message) -> bool:
     if isinstance(sent, AssistantMessage) and isinstance(original, AssistantMessage):
         return sent.origin != original.origin
     return False
-
-
-def _common_length(one: Sequence[Message], other: Sequence[Message]) -> int:
-    """Return how many messages at the start of both sequences are the same objects."""
-    # This runs over the whole request at every call, so the loop is left to itertools.
-    places_that_differ = compress(count(), map(is_not, one, other))
-    return next(places_that_differ, min(len(one), len(other)))
 
 
 def find_tool_call(history: History, index: int) -> ToolCall:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from tallyloop.config.request import RequestCache
-from tallyloop.core.estimate import common_length
+from tallyloop.core.estimate import common_messages
 from tallyloop.core.protocols import GenerativeModel, spec_of
 from tallyloop.core.state import AgentState
 from tallyloop.core.usage import SUMMARY, CallRow, Usage, UsageSource, spec_in
@@ -94,7 +94,7 @@ class Predictor:
         sent_match = sent_cache.send(sent, usage.input_tokens, row.started_at)
         match = cache.send(request, tokens, row.started_at)
         if is_first and len(request.messages) > 1:  # A fork can read what its source has cached.
-            shared_parts = common_length(request.messages, sent.messages) + 1
+            shared_parts = common_messages(request.messages, sent.messages) + 1
             match = match._replace(from_other_sessions=request.tokens_in(shared_parts, tokens))
 
         if self._stand_ins.replaces(row):

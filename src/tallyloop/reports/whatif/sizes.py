@@ -9,7 +9,7 @@ from functools import cache
 from tallyloop.config.request import RequestCache, build_request
 from tallyloop.context.policy import ContextPolicy
 from tallyloop.context.tokens import estimate_tokens
-from tallyloop.core.estimate import common_length
+from tallyloop.core.estimate import common_messages
 from tallyloop.core.messages import Message, PromptPrefix
 from tallyloop.core.protocols import GenerativeModel
 from tallyloop.core.state import AgentState
@@ -55,7 +55,7 @@ class RequestSeries:
         """Move on to the request of this state."""
         request = build_request(state, model=self._model, cache=self._counts)
         messages = request.messages[len(state.prefix.examples) :]
-        unchanged = common_length(messages, self.messages)
+        unchanged = common_messages(messages, self.messages)
         self.shared_parts = unchanged + 1 if state.prefix == self._prefix else 0
         self.messages, self._prefix = messages, state.prefix
 

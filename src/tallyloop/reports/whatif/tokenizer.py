@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from operator import add, mul, sub
 from typing import NamedTuple
 
-from tallyloop.core.estimate import common_length
+from tallyloop.core.estimate import common_messages
 from tallyloop.core.measured import MeasuredRequest
 from tallyloop.core.messages import Message, ToolResult
 from tallyloop.reports.whatif.least_squares import solve
@@ -92,7 +92,7 @@ class LearnedTokenizer:
         prefix = sum(request.counter.prefix_sizes.values())
         earlier = self._latest.get(model) or _Counted([], [], 0, 0)
         self._latest[model] = _Counted(request.messages, request.sizes, prefix, reported)
-        start = common_length(request.messages, earlier.messages)
+        start = common_messages(request.messages, earlier.messages)
         added = list(zip(request.messages[start:], request.sizes[start:], strict=True))
         removed = list(zip(earlier.messages[start:], earlier.sizes[start:], strict=True))
         # A message that is in both requests, after one that has changed, is no part of the step.
