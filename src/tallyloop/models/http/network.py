@@ -51,17 +51,10 @@ async def tls_for(url: URL, ca_file: str | None) -> ssl.SSLContext | bool:
     """
     if url.scheme != "https":
         return True
-    ca_file = ca_file or _ca_file_in_environment()
-    if not ca_file:
-        return await asyncio.to_thread(_system_context)
-    return await asyncio.to_thread(_context_trusting, ca_file)
-
-
-def _ca_file_in_environment() -> str | None:
-    for variable in _CA_VARIABLES:
-        if path := os.environ.get(variable):
-            return path
-    return None
+    for path in (ca_file, *map(os.environ.get, _CA_VARIABLES)):
+        if path:
+            return await asyncio.to_thread(_context_trusting, path)
+    return await asyncio.to_thread(_system_context)
 
 
 @cache
