@@ -5,6 +5,7 @@ from itertools import groupby
 
 from tallyloop.core.documents import as_text
 from tallyloop.core.messages import AssistantMessage, Document, File, Message, Text, ToolCall
+from tallyloop.core.sequences import common_length
 
 
 def shared_length(first: Iterable[Message], second: Iterable[Message]) -> int:
@@ -13,12 +14,9 @@ def shared_length(first: Iterable[Message], second: Iterable[Message]) -> int:
     Each reading of a log gives its tool calls new ids, so ids are not compared. Nor is the way in
     which a message was written, or which model wrote it.
     """
-    length = 0
-    for ours, theirs in zip(first, second, strict=False):
-        if _what_it_says(ours) != _what_it_says(theirs):
-            break
-        length += 1
-    return length
+    return common_length(
+        list(first), list(second), lambda ours, theirs: _what_it_says(ours) != _what_it_says(theirs)
+    )
 
 
 def _what_it_says(message: Message) -> object:
