@@ -1,4 +1,4 @@
-"""Lists the names that stored JSON is made of: tags, fields with their defaults, and enum values."""
+"""Lists the names in stored JSON: tags, fields with their defaults, and enum values."""
 
 import msgspec
 from msgspec import inspect

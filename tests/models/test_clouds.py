@@ -193,6 +193,12 @@ def test_each_source_of_a_region_overrides_those_before_it(tmp_path, environment
     assert region(f"bedrock:{APPLICATION}", region="ap-south-1") == "ap-south-1"
 
 
+def test_a_region_is_read_from_a_configuration_that_windows_saved(tmp_path, environment):
+    (tmp_path / "config").write_bytes("[default]\r\nregion=us-east-2\r\n".encode("utf-8-sig"))
+    environment(AWS_CONFIG_FILE=tmp_path / "config")
+    assert ".us-east-2." in address("bedrock:m")
+
+
 def test_a_configuration_that_cannot_be_parsed_is_not_quoted(tmp_path, environment):
     (tmp_path / "config").write_text(SECRET_KEY)
     environment(AWS_CONFIG_FILE=tmp_path / "config")

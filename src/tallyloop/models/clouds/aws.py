@@ -84,7 +84,7 @@ def _configured_region() -> str | None:
     for path, sections in places:
         parser = configparser.RawConfigParser()
         try:
-            parser.read(os.path.expanduser(os.path.expandvars(path)), encoding="utf-8")
+            parser.read(os.path.expanduser(os.path.expandvars(path)), encoding="utf-8-sig")
         except (configparser.Error, UnicodeError):  # Its message would quote a line of the file.
             raise ConfigError(f"{path} cannot be parsed. Correct it, or set AWS_REGION.") from None
         for section in sections:
