@@ -20,8 +20,8 @@ from tallyloop.core.estimate import TokenCalibration
 from tallyloop.core.history import History, check_well_formed
 from tallyloop.core.messages import AssistantMessage, Message, Stop, Text, ToolResult, UserMessage
 from tallyloop.core.provider_pauses import AFTER_PAUSE
-from tallyloop.core.state import AgentState, Effect, Phase, Run, Slot
-from tallyloop.core.usage import GENERATION, Totals, UsageSource, spec_in
+from tallyloop.core.state import AgentState, Effect, Phase, Run, Slot, answer_so_far
+from tallyloop.core.usage import GENERATION, Totals, UsageSource
 from tallyloop.core.view import View
 from tallyloop.core.waiting import Decision, Wait
 
@@ -131,8 +131,7 @@ def apply(state: AgentState, record: r.Record) -> AgentState:
 
         # Changes that a caller makes to the history.
         case r.InputAppended(message, steers=True):
-            is_between_rounds = state.phase is Phase.GENERATING and not state.in_flight
-            _require(state, is_between_rounds, "take input in mid-run")
+            _require_between_rounds(state, "take input in mid-run")
             return replace(state, history=state.history.appended(message))
         case r.InputAppended(message):
             _require(state, state.idle, "take input")
@@ -230,7 +229,7 @@ def _call_opened(state: AgentState, record: r.CallOpened) -> AgentState:
     if state.run.truncations and state.history[-1] == AFTER_PAUSE:
         # Only the model that paused goes on from its text. Another's answer replaces that text.
         paused = state.history[-2]
-        is_own = isinstance(paused, AssistantMessage) and paused.origin == spec_in(row)
+        is_own = isinstance(paused, AssistantMessage) and paused.origin == row.spec
         state = replace(state, run=replace(state.run, continuing=is_own))
     return replace(state, effect=replace(state.effect, executing=True, recovered=False))
 
@@ -248,7 +247,7 @@ def _call_closed(state: AgentState, record: r.CallClosed) -> AgentState:
         return state
     if record.used_hosted_tools:
         return replace(state, last_usage=row.usage)  # The count says nothing of the request's size.
-    calibration = TokenCalibration(spec_in(row), row.usage.input_tokens, state.open_call_counted)
+    calibration = TokenCalibration(row.spec, row.usage.input_tokens, state.open_call_counted)
     if calibration.is_suspect:
         return replace(state, last_usage=row.usage, doubted=calibration)
     return replace(state, last_usage=row.usage, anchor=calibration)
@@ -270,14 +269,14 @@ def _compacted(state: AgentState, record: r.CompactionPoint) -> AgentState:
 
 
 def _output_requested(state: AgentState, record: r.OutputRequested) -> AgentState:
-    _require(state, state.phase is Phase.GENERATING and not state.in_flight, "ask again")
+    _require_between_rounds(state, "ask again")
     repairs = state.run.repairs + 1 if record.repair else state.run.repairs
     run = replace(state.run, answering=True, repairs=repairs)
     return replace(state, run=run, history=state.history.appended(record.message))
 
 
 def _answer_rejected(state: AgentState, record: r.AnswerRejected) -> AgentState:
-    _require(state, state.phase is Phase.GENERATING and not state.in_flight, "ask again")
+    _require_between_rounds(state, "ask again")
     run = replace(state.run, answer=(), text="", citations=(), rejections=state.run.rejections + 1)
     return replace(state, run=run, history=state.history.appended(record.message))
 
@@ -328,7 +327,7 @@ def _replied(state: AgentState, record: r.Replied) -> AgentState:
         run,
         truncations=run.truncations + 1 if message.stop is Stop.MAX_TOKENS else 0,
         answer=tuple([Text(part.text, citations=part.citations) for part in texts]),
-        text=run.text + message.text if run.continuing and not record.rewritten else message.text,
+        text=message.text if record.rewritten else answer_so_far(run, message.text),
         # After any other follow-up, the next reply replaces this one's text.
         continuing=record.follow_up is not None and message.stop is Stop.MAX_TOKENS,
         ends=record.ends,
@@ -558,6 +557,10 @@ def _replaced(state: AgentState, record: r.HistoryReplaced) -> AgentState:
 def _require(state: AgentState, allowed: bool, action: str) -> None:
     if not allowed:
         raise wrong_phase(state, action)
+
+
+def _require_between_rounds(state: AgentState, action: str) -> None:
+    _require(state, state.phase is Phase.GENERATING and not state.in_flight, action)
 
 
 def _require_message(state: AgentState, index: int) -> None:

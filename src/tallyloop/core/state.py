@@ -68,8 +68,8 @@ class Phase(StrEnum):
     CANCELLED = "cancelled"
 
 
-_WORKING = (Phase.GENERATING, Phase.TOOLS)
-UNFINISHED_PHASES = (*_WORKING, Phase.PAUSED)
+WORKING_PHASES = (Phase.GENERATING, Phase.TOOLS)
+UNFINISHED_PHASES = (*WORKING_PHASES, Phase.PAUSED)
 
 
 class RunOutcome(Value, Generic[T], frozen=True):
@@ -361,7 +361,7 @@ class AgentState(Value, frozen=True):
     @property
     def at_work(self) -> bool:
         """Whether the run's clock, which `max_seconds` reads, is going."""
-        return self.phase in _WORKING and not self.effect.recovered
+        return self.phase in WORKING_PHASES and not self.effect.recovered
 
     @property
     def in_flight(self) -> bool:

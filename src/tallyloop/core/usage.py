@@ -5,12 +5,14 @@ from datetime import datetime
 from decimal import ROUND_HALF_EVEN, Context, Decimal, InvalidOperation, localcontext
 from enum import StrEnum
 from operator import add
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import asdict, astuple, replace
 
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.messages import Value
+
+_Figure = TypeVar("_Figure", int, "Usage")
 
 # The values of `CallRow.purpose`. They are stored, which is why a generation's is still "turn".
 GENERATION = "turn"
@@ -299,6 +301,11 @@ class CallRow(Value, frozen=True):
         """The cost in US dollars, or `None` if the model's price is unknown."""
         return None if self.cost is None else to_usd(self.cost)
 
+    @property
+    def spec(self) -> str:
+        """The `provider:name` of the model that was called."""
+        return f"{self.provider}:{self.model}"
+
     def closed(self, closing: Closing) -> Self:
         """Return a copy of this row with the final status, usage, cost and timings of `closing`."""
         return replace(self, **asdict(closing))
@@ -310,11 +317,6 @@ class CallRow(Value, frozen=True):
         fields["cost_usd"] = usd_text(fields.pop("cost"))
         fields["started_at"] = utc_text(self.started_at)
         return fields
-
-
-def spec_in(row: CallRow) -> str:
-    """Return the `provider:name` of the model that made a call."""
-    return f"{row.provider}:{row.model}"
 
 
 def utc_text(moment: datetime) -> str:
@@ -384,7 +386,7 @@ class Totals(_BilledTotals, frozen=True):
             self.estimated_calls + other.estimated_calls,
             self.estimated_usage + other.estimated_usage,
             self.unpriced_calls + other.unpriced_calls,
-            _add_costs(self.cost, other.cost),
+            add_known(self.cost, other.cost),
             billed_calls=self.billed_calls + other.billed_calls,
             billed_cost=self.billed_cost + other.billed_cost,
             searches=self.searches + other.searches,
@@ -399,7 +401,7 @@ class Totals(_BilledTotals, frozen=True):
             self.estimated_calls + 1 if estimated else self.estimated_calls,
             self.estimated_usage + row.usage if estimated else self.estimated_usage,
             self.unpriced_calls + 1 if row.cost is None else self.unpriced_calls,
-            _add_costs(self.cost, row.cost),
+            add_known(self.cost, row.cost),
             billed_calls=self.billed_calls + 1 if row.billed else self.billed_calls,
             billed_cost=self.billed_cost + (row.cost or 0) if row.billed else self.billed_cost,
             searches=self.searches + row.searches,
@@ -415,8 +417,8 @@ class Totals(_BilledTotals, frozen=True):
         return fields
 
 
-def _add_costs(first: int | None, second: int | None) -> int | None:
-    """Add the costs that are known. The sum is unknown only if both are."""
+def add_known(first: _Figure | None, second: _Figure | None) -> _Figure | None:
+    """Add two figures, where `None` means unknown. The sum is unknown only if both are."""
     if first is None:
         return second
     if second is None:

@@ -11,7 +11,6 @@ from tallyloop.core.errors import ConfigError, StateError
 from tallyloop.core.output import OutputFormat, SchemaMode
 from tallyloop.core.protocols import ContextGuard, GenerativeModel, spec_of
 from tallyloop.core.state import AgentState
-from tallyloop.core.usage import spec_in
 from tallyloop.core.window import Window
 from tallyloop.replay.findings import Notes
 
@@ -92,7 +91,7 @@ class Models:
     def stand_in_for(self, opened: r.CallOpened, state: AgentState) -> StandInModel:
         """Return the model that took a call. It is the configuration's, if that still has it."""
         row = opened.row
-        spec = spec_in(row)
+        spec = row.spec
         model = self._by_spec.get(spec)
         if model is None:
             model = self._by_spec[spec] = StandInModel(_recorded(spec), is_configured=False)

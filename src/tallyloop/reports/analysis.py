@@ -8,7 +8,7 @@ from tallyloop.core.fold import fold
 from tallyloop.core.messages import ToolCall
 from tallyloop.core.records import CallOpened, CompactionPoint, Cut, Entry, Record
 from tallyloop.core.state import AgentState
-from tallyloop.core.usage import SUMMARY, CallRow, spec_in
+from tallyloop.core.usage import SUMMARY, CallRow
 from tallyloop.reports.allocation import Allocator
 from tallyloop.reports.annotations import AnnotationCollector, Annotations
 from tallyloop.reports.cache_misses import MissFinder
@@ -124,7 +124,7 @@ class SessionAnalysis:
             self._allocator.charge(row, Cause.SUMMARY_CALLS)
             return self._step(row, sent_before=0)
 
-        model = spec_in(row)
+        model = row.spec
         request = self._request.update(self.state, model)
         self._allocator.charge(row)
 

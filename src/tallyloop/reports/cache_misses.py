@@ -15,7 +15,7 @@ from tallyloop.core.messages import PromptPrefix, Value
 from tallyloop.core.output import OutputFormat
 from tallyloop.core.request import Request
 from tallyloop.core.state import AgentState
-from tallyloop.core.usage import CallRow, UsageSource, spec_in, usd_text
+from tallyloop.core.usage import CallRow, UsageSource, usd_text
 from tallyloop.models.caching import CacheRules, cache_rules, stated_lifetime
 from tallyloop.reports.formatting import format_count
 from tallyloop.reports.prefix_changes import system_change, tool_change
@@ -139,11 +139,11 @@ class MissFinder:
             return  # An estimate does not say what the cache did.
         call = _Call(row, request, state.prefix, len(state.history), state.run.output)
         if row.usage.cache_read_tokens or row.usage.cache_write_tokens:
-            self._models_with_a_cache.add(spec_in(row))
+            self._models_with_a_cache.add(row.spec)
         if self._previous:
             self._compare(self._previous, call, new_tokens)
         if lifetime := stated_lifetime(row.raw_usage):
-            self._lifetimes[spec_in(row)] = lifetime
+            self._lifetimes[row.spec] = lifetime
         self._previous = call
         self._changes = []
 
@@ -154,7 +154,7 @@ class MissFinder:
 
     def _compare(self, previous: _Call, call: _Call, new_tokens: int) -> None:
         """Add a miss if the call read clearly less than it repeated of the previous one."""
-        row, model = call.row, spec_in(call.row)
+        row, model = call.row, call.row.spec
         rules = cache_rules(f"{row.provider}:{row.served_model or row.model}")
         reusable = min(previous.row.usage.input_tokens, row.usage.input_tokens)
         if self._changes:
@@ -207,8 +207,8 @@ def _keeps_messages(previous: _Call, call: _Call) -> bool:
 
 
 def _model_change(before: CallRow, row: CallRow) -> str:
-    if spec_in(before) != spec_in(row):
-        return f"The call went to {spec_in(row)}, and the one before to {spec_in(before)}."
+    if before.spec != row.spec:
+        return f"The call went to {row.spec}, and the one before to {before.spec}."
     if before.served_model and row.served_model and before.served_model != row.served_model:
         return f"It was served by {row.served_model}, and the one before by {before.served_model}."
     return ""

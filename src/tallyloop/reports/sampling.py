@@ -22,10 +22,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tallyloop.core.usage import add_known
 from tallyloop.reports.periods import to_ms
 from tallyloop.reports.selection import Selection
 from tallyloop.reports.sql import SUM_NAMES, input_and_cost_columns, sum_columns, tally_of, where
-from tallyloop.reports.tally import Tally, add_known
+from tallyloop.reports.tally import Tally
 from tallyloop.store.schema import NEVER
 from tallyloop.store.sql import Transaction
 

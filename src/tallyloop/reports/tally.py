@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from tallyloop.core.usage import Totals, usd_text
+from tallyloop.core.usage import Totals, add_known, usd_text
 
 
 class Tally(Totals, frozen=True):
@@ -54,12 +54,3 @@ class Tally(Totals, frozen=True):
         fields = super().as_dict()
         fields["failed_cost_usd"] = usd_text(fields.pop("failed_cost"))
         return fields
-
-
-def add_known(one: Any, other: Any) -> Any:
-    """Add two figures, where None means unknown. The sum is unknown only if both are."""
-    if one is None:
-        return other
-    if other is None:
-        return one
-    return one + other

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict, replace
 
 from tallyloop.core.messages import Value
-from tallyloop.core.usage import CallRow, Totals, usd_text
+from tallyloop.core.usage import CallRow, Totals, add_known, usd_text
 from tallyloop.reports import queries, sampling
 from tallyloop.reports.allocation import apportion
 from tallyloop.reports.analysis import SessionAnalysis
@@ -16,7 +16,7 @@ from tallyloop.reports.selection import Selection
 from tallyloop.reports.sessions import ranked_sessions
 from tallyloop.reports.shares import Cause, Share
 from tallyloop.reports.sql import checked_selection, read_calls, sessions_with_calls, where
-from tallyloop.reports.tally import Tally, add_known
+from tallyloop.reports.tally import Tally
 from tallyloop.store import Store, journal
 from tallyloop.store.sql import Transaction
 from tallyloop.store.store import read_internal

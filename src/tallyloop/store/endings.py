@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tallyloop.core.messages import Stop, Value
-from tallyloop.core.state import AgentState, Phase
+from tallyloop.core.state import WORKING_PHASES, AgentState, Phase
 from tallyloop.core.text import excerpt
 from tallyloop.core.waiting import Pending
 
@@ -78,7 +78,7 @@ class RunEnd(NamedTuple):
 
 def run_end_of(state: AgentState, *, ends_with_decision: bool) -> RunEnd:
     """Return what a state, and the end of its journal, say of its ending beyond its phase."""
-    if state.phase in (Phase.GENERATING, Phase.TOOLS):
+    if state.phase in WORKING_PHASES:
         if not ends_with_decision:
             return RunEnd()
         return RunEnd("partly_decided" if state.pending else "decided", _tool_names(state.pending))

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from tallyloop.core.messages import Value
-from tallyloop.core.state import Phase
+from tallyloop.core.state import WORKING_PHASES, Phase
 from tallyloop.core.text import require_name
 from tallyloop.core.usage import Totals
 from tallyloop.loop.ids import now_ms
@@ -17,7 +17,6 @@ from tallyloop.store.errors import unknown_session
 from tallyloop.store.indexing.search import searchable
 from tallyloop.store.sql import Database, Transaction
 
-WORKING_PHASES = (Phase.GENERATING, Phase.TOOLS)
 UNDER_WAY_STATUSES = ("running", "interrupted")
 STATUSES = (*UNDER_WAY_STATUSES, *(str(phase) for phase in Phase if phase not in WORKING_PHASES))
 

@@ -96,7 +96,7 @@ def _state_at_call(entries: Sequence[Entry], call_id: str) -> tuple[AgentState, 
                 raise ConfigError(
                     f"Call {call_id} was for a summary. Choose a call whose purpose is turn."
                 )
-            return fold(entries[: entry.seq]), f"{row.provider}:{row.model}"
+            return fold(entries[: entry.seq]), row.spec
     raise ConfigError(
         f"This session has no call {call_id}. `tallyloop usage --calls --json` has the ids."
     )

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from tallyloop.core.messages import Value
 from tallyloop.core.protocols import spec_of
-from tallyloop.core.usage import CallRow, Totals, spec_in, to_cost, to_usd, usd_text
+from tallyloop.core.usage import CallRow, Totals, to_cost, to_usd, usd_text
 from tallyloop.reports.whatif.changes import Changes
 from tallyloop.reports.whatif.rerun import Prediction
 from tallyloop.reports.whatif.stand_ins import StandIns
@@ -108,7 +108,7 @@ class Comparison:
         self._new_summaries += prediction.is_new
         self._erased_calls += prediction.is_erased
         if row.cost is None:
-            self._unpriced_models.add(spec_in(row))
+            self._unpriced_models.add(row.spec)
             self._has_lost_price |= basis.cost is not None
         elif basis.cost is None:
             self._has_gained_price = True

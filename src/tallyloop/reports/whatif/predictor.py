@@ -8,7 +8,7 @@ from tallyloop.config.request import RequestCache
 from tallyloop.core.estimate import common_messages
 from tallyloop.core.protocols import GenerativeModel, spec_of
 from tallyloop.core.state import AgentState
-from tallyloop.core.usage import SUMMARY, CallRow, Usage, UsageSource, spec_in
+from tallyloop.core.usage import SUMMARY, CallRow, Usage, UsageSource
 from tallyloop.reports.whatif.cache import CachedPrefix, PromptCache
 from tallyloop.reports.whatif.changes import Changes
 from tallyloop.reports.whatif.sizes import RequestSeries, TextCounts, predicted_input
@@ -61,12 +61,12 @@ class Predictor:
         self._models = stand_ins.recorded(rows)
         self._total_usage = dict.fromkeys(self._models, Usage())
         for row in rows:
-            self._total_usage[spec_in(row)] += row.usage
+            self._total_usage[row.spec] += row.usage
         self._last_erased_input = 0
 
     def recorded_model(self, row: CallRow) -> GenerativeModel:
         """Return the model that made this call."""
-        return self._models[spec_in(row)]
+        return self._models[row.spec]
 
     def model_for(self, row: CallRow) -> GenerativeModel:
         """Return the model that would make this call."""
@@ -77,7 +77,7 @@ class Predictor:
     def observe(self, row: CallRow, recorded: AgentState) -> None:
         """Show the tokenizer the count of a call for a reply, given the state before it."""
         measured = self.recorded.counts.measure(recorded, self.recorded_model(row))
-        self.tokenizer.observe(spec_in(row), measured, row.usage.input_tokens)
+        self.tokenizer.observe(row.spec, measured, row.usage.input_tokens)
 
     def generation(self, row: CallRow, recorded: AgentState, changed: AgentState) -> CallRow:
         """Predict a call for a reply, given the state before it in each of the two runs."""
@@ -103,7 +103,7 @@ class Predictor:
             cached = (usage.cache_read_tokens, usage.cache_write_tokens)
         else:
             cached = cache.like_recorded(
-                sent_match, match, usage, tokens, self._total_usage[spec_in(row)]
+                sent_match, match, usage, tokens, self._total_usage[row.spec]
             )
         return self._with_input(row, tokens, *cached)
 

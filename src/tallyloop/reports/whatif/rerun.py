@@ -14,7 +14,7 @@ from tallyloop.core.errors import ContextOverflow
 from tallyloop.core.fold import apply
 from tallyloop.core.request import Request
 from tallyloop.core.state import AgentState
-from tallyloop.core.usage import SUMMARY, CallRow, UsageSource, spec_in
+from tallyloop.core.usage import SUMMARY, CallRow, UsageSource
 from tallyloop.core.window import Window
 from tallyloop.reports.whatif import recorded_policy
 from tallyloop.reports.whatif.changes import Changes
@@ -236,8 +236,8 @@ class Rerun:
                     return replace(record, closing=replace(closing, usage=latest.usage))
             case r.Replied(message=message) if latest:
                 # Reasoning is sent back only to the model that wrote it, which is now this one.
-                if message.origin == spec_in(self._rows[latest.id]) != spec_in(latest):
-                    return replace(record, message=replace(message, origin=spec_in(latest)))
+                if message.origin == self._rows[latest.id].spec != latest.spec:
+                    return replace(record, message=replace(message, origin=latest.spec))
             case r.Cut():
                 return record if self._keeps(record) else None
             case r.CompactionPoint():

@@ -9,7 +9,7 @@ from tallyloop.core.draft import Draft
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.protocols import GenerativeModel, spec_of
 from tallyloop.core.request import Request
-from tallyloop.core.usage import EXACT, CallRow, Price, Served, Usage, spec_in, to_cost
+from tallyloop.core.usage import EXACT, CallRow, Price, Served, Usage, to_cost
 from tallyloop.core.window import Window
 from tallyloop.models.http_model import HttpModel
 from tallyloop.models.spec import keys_optional, open_model
@@ -82,14 +82,14 @@ class StandIns:
         """Say whether this call goes to the other model. Its own spec, given again, is no other."""
         if self.other is None or not self.is_chosen(row):
             return False
-        is_own_spec = isinstance(self._changes.model, str) and spec_of(self.other) == spec_in(row)
+        is_own_spec = isinstance(self._changes.model, str) and spec_of(self.other) == row.spec
         return not is_own_spec
 
     def recorded(self, rows: Sequence[CallRow]) -> dict[str, GenerativeModel]:
         """Return the model of each of a session's calls, by its `provider:name`."""
         by_spec: dict[str, list[CallRow]] = {}
         for row in rows:
-            by_spec.setdefault(spec_in(row), []).append(row)
+            by_spec.setdefault(row.spec, []).append(row)
         return {spec: self._priced_like(spec, own) for spec, own in by_spec.items()}
 
     def _priced_like(self, spec: str, rows: list[CallRow]) -> GenerativeModel:
@@ -162,8 +162,8 @@ def _open(spec: str, price: Price | None) -> HttpModel:
 def _reopen(row: CallRow, price: Price | None) -> GenerativeModel:
     """Return a stand-in for the model that made a call, at this price or its published one."""
     try:
-        model = _open(spec_in(row), price)
+        model = _open(row.spec, price)
     except ConfigError:
         return _UnlistedModel(row, price)
     # A user's own class may have a provider's name, and a model's name that a spec would rewrite.
-    return model if spec_of(model) == spec_in(row) else _UnlistedModel(row, price)
+    return model if spec_of(model) == row.spec else _UnlistedModel(row, price)

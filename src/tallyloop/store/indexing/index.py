@@ -28,7 +28,7 @@ from tallyloop.core.records import (
     MessagesAdded,
     Replied,
 )
-from tallyloop.core.state import AgentState, Phase
+from tallyloop.core.state import WORKING_PHASES, AgentState, Phase
 from tallyloop.core.waiting import Pending
 from tallyloop.store import journal, sessions
 from tallyloop.store.decisions import DecisionWatch
@@ -77,7 +77,7 @@ class IndexedState(NamedTuple):
 def indexed_state_of(state: AgentState, updated_at: int, run_end: RunEnd) -> IndexedState:
     """Return what the index is to have for a state whose last entry was made at `updated_at`."""
     caps = tuple(state.run.limits.caps) if state.run.limits else ()
-    if state.phase in sessions.WORKING_PHASES:
+    if state.phase in WORKING_PHASES:
         return IndexedState(UNDER_WAY, None, state.labels, state.pending, caps, run_end)
     return IndexedState(updated_at, str(state.phase), state.labels, state.pending, caps, run_end)
 

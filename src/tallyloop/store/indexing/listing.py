@@ -15,7 +15,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from tallyloop.core.errors import ConfigError, StoreDamaged
-from tallyloop.core.state import AgentState, Phase
+from tallyloop.core.state import WORKING_PHASES, AgentState, Phase
 from tallyloop.core.text import quoted, require_name
 from tallyloop.store import sessions
 from tallyloop.store.accounting import ledger
@@ -246,7 +246,7 @@ def _unindexed(
     if wanted.status in STATUSES and wanted.status not in UNDER_WAY_STATUSES:
         query.where("s.phase = ?", wanted.status)
     elif wanted.status in _UNDER_WAY_KINDS:
-        query.where("s.phase IN (?, ?)", *map(str, sessions.WORKING_PHASES))
+        query.where("s.phase IN (?, ?)", *map(str, WORKING_PHASES))
     if wanted.labels or wanted.search or wanted.status:
         limit = None
     return [row._replace(is_indexed=False) for row in query.rows(db, start, limit)]
