@@ -19,12 +19,18 @@ class InputError(TallyloopError, ValueError):
 
 
 class DocumentError(InputError):
-    """A document cannot be read, or none of the agent's models can be sent it."""
+    """A document cannot be read, or none of the agent's models can be sent it.
+
+    Attributes:
+        TAG: How the stored `error` of a submission begins if this is why it failed.
+    """
+
+    TAG = "DocumentError: "
 
     @property
     def tagged(self) -> str:
-        """The message after the name of this class, which is how a failed submission has it."""
-        return f"{DocumentError.__name__}: {self}"
+        """The message after `TAG`, which is how a failed submission has it."""
+        return f"{self.TAG}{self}"
 
 
 class ForeignSession(InputError):

@@ -61,7 +61,7 @@ def safe_submission(submission: Submission) -> Submission:
 def _with_safe_error(ending: _Ending, kind: str | None) -> _Ending:
     if ending.blocked:  # The application wrote the reason for its users.
         return ending
-    if ending.status == "failed" and ending.error.startswith(f"{DocumentError.__name__}:"):
+    if ending.status == "failed" and ending.error.startswith(DocumentError.TAG):
         return replace(ending, error=_UNUSABLE_DOCUMENT)
     if ending.status == "failed":
         return replace(ending, error=_FAILURES.get(kind, _FAILED))

@@ -21,8 +21,8 @@ _COLUMNS = (Column("check"), Column("result"), Column("detail", may_be_cut=True)
 _DETAIL_WIDTH = 72
 _WIDEST_TEXT = 100
 _INDENT = "  "
-# An error begins with its request's address, which would leave no room in the table for its cause.
-_LEADING_URL = re.compile(r"^https?://\S+: ")
+# These openings of an error would leave no room in the table for its cause. It is whole elsewhere.
+_OPENING = re.compile(r"^(https?://\S+: )?(The server answered )?")
 
 
 def report_json(report: Report) -> dict[str, Any]:
@@ -63,8 +63,7 @@ def write_report(report: Report, shell: ShellCommands, stream: TextIO) -> None:
 
 
 def _short(detail: str) -> str:
-    cause = _LEADING_URL.sub("", detail).removeprefix("The server answered ")
-    return excerpt(cause, _DETAIL_WIDTH)
+    return excerpt(_OPENING.sub("", detail), _DETAIL_WIDTH)
 
 
 def _finding_json(finding: Finding) -> dict[str, Any]:
