@@ -5,14 +5,12 @@ from datetime import datetime
 from decimal import ROUND_HALF_EVEN, Context, Decimal, InvalidOperation, localcontext
 from enum import StrEnum
 from operator import add
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from msgspec.structs import asdict, astuple, replace
 
 from tallyloop.core.errors import ConfigError
 from tallyloop.core.messages import Value
-
-_Figure = TypeVar("_Figure", int, "Usage")
 
 # The values of `CallRow.purpose`. They are stored, which is why a generation's is still "turn".
 GENERATION = "turn"
@@ -417,7 +415,7 @@ class Totals(_BilledTotals, frozen=True):
         return fields
 
 
-def add_known(first: _Figure | None, second: _Figure | None) -> _Figure | None:
+def add_known(first: Any, second: Any) -> Any:
     """Add two figures, where `None` means unknown. The sum is unknown only if both are."""
     if first is None:
         return second
