@@ -390,6 +390,13 @@ def test_a_wrong_key_stops_the_check_and_names_its_variable(server, monkeypatch)
     assert check(provider, *PRICE).having("pass") == ROWS
 
 
+def test_the_table_gives_an_errors_cause_without_its_opening_words(server):
+    provider = server(lambda seen: HttpError(401, "Who are you?"))
+    out = run_check("--model", "chat:m", "--base-url", provider.base_url, code=1).out
+    (row,) = [line for line in out.splitlines() if line.startswith("key ")]
+    assert row.split()[:4] == ["key", "fail", "HTTP", "401:"]
+
+
 def test_an_unknown_window_and_price_name_their_flags(server):
     provider = server(pages={})
     checked = check(provider)

@@ -21,7 +21,7 @@ _COLUMNS = (Column("check"), Column("result"), Column("detail", may_be_cut=True)
 _DETAIL_WIDTH = 72
 _WIDEST_TEXT = 100
 _INDENT = "  "
-# These openings of an error would leave no room in the table for its cause. It is whole elsewhere.
+# These openings of an error would leave no room in the table for its cause. `--json` has them.
 _OPENING = re.compile(r"^(https?://\S+: )?(The server answered )?")
 
 
