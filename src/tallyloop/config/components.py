@@ -17,7 +17,7 @@ from tallyloop.core.output import ANSWER_TOOL, OutputParser
 from tallyloop.core.protocols import ContextGuard, GenerativeModel, ToolExecutor
 from tallyloop.core.request import Memo
 from tallyloop.core.state import AgentState, Run
-from tallyloop.tools.results import result_of as result_of  # The loop needs it for hooks.
+from tallyloop.tools.results import result_of as result_of  # The loop may not import `tools`.
 
 if TYPE_CHECKING:
     from tallyloop.context.tool_catalogue import Catalogue

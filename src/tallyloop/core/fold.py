@@ -7,6 +7,9 @@
 
 A record that does not fit the state raises `StateError`. The same checks therefore refuse a
 caller's misuse, a result that arrives late or twice, and a damaged journal.
+
+`replace` needs a field's stored name, so five fields are written under one name and read under
+another, such as `brief` and `prefix`. `AgentState` lists them.
 """
 
 from collections.abc import Iterable
@@ -227,10 +230,10 @@ def _call_opened(state: AgentState, record: r.CallOpened) -> AgentState:
     _require_effect(state, record.effect, Phase.GENERATING)
     _require(state, row.attempt == state.effect.attempts + 1, "open a call")
     if state.run.truncations and state.history[-1] == AFTER_PAUSE:
-        # Only the model that paused goes on from its text. Another's answer replaces that text.
-        paused = state.history[-2]
-        is_own = isinstance(paused, AssistantMessage) and paused.origin == row.spec
-        state = replace(state, run=replace(state.run, continuing=is_own))
+        # A provider paused its reply. Only that model extends the text, and another replaces it.
+        reply = state.history[-2]
+        is_same_model = isinstance(reply, AssistantMessage) and reply.origin == row.spec
+        state = replace(state, run=replace(state.run, continuing=is_same_model))
     return replace(state, effect=replace(state.effect, executing=True, recovered=False))
 
 

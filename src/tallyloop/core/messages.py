@@ -1,4 +1,4 @@
-"""The messages of a conversation, in a form that belongs to no provider.
+"""The messages of a conversation and the prefix before them, in a form that is no provider's.
 
 These types are stored, so a field may be added with a default but never renamed or removed.
 
@@ -111,7 +111,7 @@ class Text(Value, frozen=True, tag="text"):
     citations: tuple[Citation, ...] = ()
 
     def __post_init__(self) -> None:
-        # A subclass of str could not be stored, so it is turned into a plain one.
+        # A subclass of str could not be stored. `str()` would call the subclass's own `__str__`.
         force_setattr(self, "text", str.__str__(self.text))
 
 
@@ -226,7 +226,7 @@ class Document(_File, frozen=True, tag="document"):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Document) and (self.name, self.data) == (other.name, other.data)
 
-    def __ne__(self, other: object) -> bool:
+    def __ne__(self, other: object) -> bool:  # A struct's own would compare every field.
         return not self == other
 
     def __hash__(self) -> int:

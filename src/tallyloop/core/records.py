@@ -608,6 +608,7 @@ Record: TypeAlias = (
     | Recovered
 )
 
+# Reads any stored record, choosing its class by its tag.
 RECORD: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
 
 

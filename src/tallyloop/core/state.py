@@ -30,7 +30,7 @@ from tallyloop.core.view import View
 from tallyloop.core.waiting import Decision, Pending
 from tallyloop.core.window import LearnedWindow
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Only a type checker needs the default, which `typing` lacks before 3.13.
     from typing_extensions import TypeVar
 
     T = TypeVar("T", covariant=True, default=Any)
@@ -39,7 +39,7 @@ else:
 
     T = TypeVar("T", covariant=True)
 
-STATE_VERSION = 1
+STATE_VERSION = 1  # The version of the JSON that `AgentState.to_json` writes.
 
 # An outcome's `limit` is one of these if its run was asked for a last answer, with no more tools.
 REACHED_MAX_ROUNDS = "it reached max_rounds"
@@ -55,7 +55,7 @@ class Phase(StrEnum):
         TOOLS: The last reply's tool calls are due, or are running.
         PAUSED: Every call that is left waits for a decision.
         FINISHED: The run has an outcome.
-        FAILED: The run ended with an error. It can be reopened.
+        FAILED: The run ended with an error. It can be reopened, unless a hook blocked it.
         CANCELLED: The run was cancelled or abandoned. It can be reopened.
     """
 

@@ -75,7 +75,7 @@ class HttpModel(GenerativeModel):
         self._pricing = Pricing(target, base_url)
         self._listing_lock = threading.Lock()
         _fork.in_child(self, HttpModel._reset_listing_lock)
-        # These are the memos of the conversations whose credential has just been rejected.
+        # The conversations whose credential has just been rejected, each known by `Request.memo`.
         self._reauthorizing: WeakSet[object] = WeakSet()
         self.connect_to(base_url)
         if target.needs_base_model:
@@ -379,10 +379,11 @@ class HttpModel(GenerativeModel):
         for lessons in candidates:
             target = self._target_with(lessons)
             _, encoded = self._encode(request, target, lessons)
-            goes_elsewhere = self._wire.unstreamed_path and (
+            # Some protocols ask for a stream by the URL, which leaves the body as it was.
+            changes_url = self._wire.unstreamed_path and (
                 target.profile.streams != self.profile.streams
             )
-            if encoded.body != body or goes_elsewhere:
+            if encoded.body != body or changes_url:
                 self._sources.try_out(lessons, request)
                 self._update_profile()
                 return True

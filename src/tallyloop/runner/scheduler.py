@@ -1,6 +1,6 @@
-"""`Scheduler`: the verbs that `Runner` and `temporal.Queue` share.
+"""`Scheduler`: the methods that `Runner` and `temporal.Queue` share.
 
-Each verb changes the store first, and then wakes whoever runs the session. The two classes differ
+A method changes the store first, and then wakes whoever runs the session. The two classes differ
 only in how they do that.
 """
 
@@ -36,6 +36,7 @@ from tallyloop.store.store import engine_of, read_internal
 
 _FIRST_POLL_SECONDS = 0.02
 _MAX_POLL_SECONDS = 0.5
+_POLL_GROWTH = 1.3
 # `wait` does not report an obstacle that lasts less than this.
 _NOTICE_SECONDS = 2.0
 
@@ -58,7 +59,7 @@ class Scheduler(ABC):
         self.name = name
         self.store = open_store(store)
         self._make_session = make_session
-        # What its runs are given, as far as this process knows. `wait` reads answers by these.
+        # `wait` finds an answer's type by these two. A queue sets them when it makes a worker.
         self._make_running_session = make_session
         self._output: Any = None
 
@@ -188,8 +189,8 @@ class Scheduler(ABC):
         form = await answer_format(self.store, submission)
         if form is None:
             return submission
-        kind = await self._output_of(submission) if output is None else output
-        parser = parser_for(form, parser_of(kind))
+        answer_type = await self._output_of(submission) if output is None else output
+        parser = parser_for(form, parser_of(answer_type))
         if parser is not None:
             return with_output(submission, parser)
         if output is not None:
@@ -244,7 +245,7 @@ class Scheduler(ABC):
                 if on_wait and obstacle != last_reported:
                     last_reported = obstacle
                     on_wait(obstacle)
-            delay = min(delay * 1.3, _MAX_POLL_SECONDS)
+            delay = min(delay * _POLL_GROWTH, _MAX_POLL_SECONDS)
             await stops.wait(delay)
 
     async def submissions(self, session: str) -> list[Submission]:
@@ -464,9 +465,9 @@ class Scheduler(ABC):
             return decided
 
 
-def _require_submission(verb: str, given: object) -> None:
+def _require_submission(method: str, given: object) -> None:
     if not isinstance(given, Submission):
         raise ConfigError(
-            f"{verb} takes the Submission that submit returned, not a {type(given).__name__}. "
+            f"{method} takes the Submission that submit returned, not a {type(given).__name__}. "
             "If you have only its id, find it among submissions(session)."
         )

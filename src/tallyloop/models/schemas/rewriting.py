@@ -90,11 +90,13 @@ def rewrite(schema: Schema, rules: SchemaRules, names: Mapping[str, str]) -> Rew
         names: The new name of each property that needs one.
     """
     deepest = MAX_SCHEMA_DEPTH if rules.max_depth is None else rules.max_depth
-    for depth in (deepest, *(depth for depth in _FALLBACK_DEPTHS if depth < deepest)):
+    shallower = [depth for depth in _FALLBACK_DEPTHS if depth < deepest]
+    for depth in (deepest, *shallower):
         try:
             rewriter = _Rewriter(schema, rules, names, depth, loosen=bool(names))
             result = rewriter.run()
             if not rewriter.exact and not names:
+                # A constraint was lost, so keywords such as `not` might now refuse valid values.
                 result = _Rewriter(schema, rules, names, depth, loosen=True).run()
         except _TooLarge:
             continue
@@ -164,7 +166,7 @@ class _Rewriter:
         place = _Place(expanding=frozenset({"#"}))
         if not self._rules.root_unions:
             node, place = self._flattened(node, place)
-            node = self._described(node, _NOT_AT_ROOT)
+            node = self._moved_to_description(node, _NOT_AT_ROOT)
         node = {**node, "type": "object"}
         if self._rules.needs_properties:
             node.setdefault("properties", {})
@@ -226,7 +228,7 @@ class _Rewriter:
         if "$ref" not in node and "allOf" not in node:
             return node, place
         if place.steps >= _MAX_STEPS:
-            return self._described(node, {"$ref", "allOf"}), place
+            return self._moved_to_description(node, {"$ref", "allOf"}), place
         parts = [without(node, "$ref", "allOf")]
         others = [(self._as_dict(each), place) for each in node.get("allOf", ())]
         if "$ref" in node:
@@ -246,7 +248,8 @@ class _Rewriter:
         if reference in place.expanding:
             self.exact = False
             name = "the arguments" if reference == "#" else reference.removeprefix(DEFINITIONS)
-            return with_note(_open(target), f"Nests: it has the same form as {name}."), place
+            note = f"Nests: it has the same form as {name}."
+            return with_note(_any_value_like(target), note), place
         self._spend(target)
         if reference in self._recursive:
             place = place._replace(expanding=place.expanding | {reference})
@@ -259,10 +262,10 @@ class _Rewriter:
 
     def _outline(self, node: Schema) -> Schema:
         """Return a schema with nothing inside it, whose description has what was there."""
-        if not (node.keys() & {"$ref", "enum"} or any(True for _ in children(node))):
+        if "$ref" not in node and "enum" not in node and not list(children(node)):
             return node
         self.exact = False
-        outline = _open(referent(self._root, node["$ref"]) if "$ref" in node else node)
+        outline = _any_value_like(referent(self._root, node["$ref"]) if "$ref" in node else node)
         if "description" in node:
             outline["description"] = node["description"]
         return with_note(outline, without(node, "type", "title", "description"))
@@ -278,7 +281,7 @@ class _Rewriter:
                 continue
             self.exact = False
             if place.steps >= _MAX_STEPS:
-                node = self._described(node, {keyword})
+                node = self._moved_to_description(node, {keyword})
                 continue
             branches = []
             for each in node[keyword]:
@@ -294,7 +297,7 @@ class _Rewriter:
         if "oneOf" in node and (self._loosen or not rules.takes("oneOf")):
             self.exact = False
             if "anyOf" in node:
-                node = self._described(node, {"oneOf"})
+                node = self._moved_to_description(node, {"oneOf"})
             else:
                 node = {"anyOf" if key == "oneOf" else key: value for key, value in node.items()}
         keyword = next((keyword for keyword in UNIONS if keyword in node), None)
@@ -302,7 +305,7 @@ class _Rewriter:
             if isinstance(node.get("type"), list) and not rules.type_lists:
                 node = self._one_branch_for_each_type(node)
         elif rules.bare_unions or (isinstance(node.get("type"), list) and not rules.type_lists):
-            if node.get("type") == "object" and ("properties" in node or not place.steps):
+            if node.get("type") == "object" and ("properties" in node or place.steps == 0):
                 return self._flattened(node, place)
             node = self._distributed(node, keyword, node[keyword])
         return node, place
@@ -336,7 +339,7 @@ class _Rewriter:
         if "prefixItems" in node and not (rules.tuples and rules.takes("prefixItems")):
             positions = node["prefixItems"]
             rest = node.get("items", True)
-            node = self._described(node, {"prefixItems"})
+            node = self._moved_to_description(node, {"prefixItems"})
             if rest is False:
                 node["maxItems"] = min(node.get("maxItems", len(positions)), len(positions))
             elif node.get("maxItems", len(positions) + 1) > len(positions):
@@ -366,7 +369,7 @@ class _Rewriter:
         # Without these, the other keyword would apply to properties that it was not meant for.
         if unsupported & {"patternProperties", "properties"}:
             unsupported.add("additionalProperties")
-        return self._described(node, unsupported)
+        return self._moved_to_description(node, unsupported)
 
     def _takes(self, keyword: str, value: Any) -> bool:
         rules = self._rules
@@ -388,7 +391,7 @@ class _Rewriter:
             return types is None or all(has_type(choice, types) for choice in choices)
         return True
 
-    def _described(self, node: Schema, keywords: set[str]) -> Schema:
+    def _moved_to_description(self, node: Schema, keywords: set[str]) -> Schema:
         """Return a schema with these keywords moved into its description."""
         moved = {key: value for key, value in node.items() if key in keywords}
         if not moved:
@@ -440,7 +443,7 @@ class _Rewriter:
         return result
 
 
-def _open(node: Schema) -> Schema:
+def _any_value_like(node: Schema) -> Schema:
     """Return a schema that allows any value of the type of `node`."""
     kind = node.get("type")
     if not isinstance(kind, str):
@@ -460,7 +463,7 @@ def _is_annotation(keyword: str) -> bool:
 
 def _is_simple(pattern: str) -> bool:
     """Return whether a pattern keeps to what the common regular expression engines all take."""
-    if _NOT_SIMPLE.search(pattern.replace("\\\\", "")):
+    if _NOT_SIMPLE.search(pattern.replace("\\\\", "")):  # An escaped backslash starts no escape.
         return False
     try:
         re.compile(pattern)
