@@ -1,11 +1,16 @@
 """Every route that can decide a waiting call asks the application's `may_decide` first."""
 
+from functools import partial
+
 import pytest
+from serve_rig import serving
 from service_rig import Shop, refusal, say, settled, shop_served
 from starlette.exceptions import HTTPException
 
-from tallyloop import ConfigError
+from tallyloop import ConfigError, Defer, InputError, Runner, Session, StateError, subagent, tool
+from tallyloop.runner import QueueError
 from tallyloop.serve import Identity, create_app
+from tallyloop.testing import ScriptedModel, call
 
 DECIDING = {"/sessions/{id}/decisions", "/vercel/chat", "/ag-ui"}
 NOT_DECIDING = {
@@ -32,10 +37,10 @@ def native(paused, **fields):
 
 def vercel(paused, state, approved=None, **fields):
     parts = []
-    for call in paused["pending"]:
-        part = {"type": f"tool-{call['name']}", "toolCallId": call["id"], "state": state, **fields}
+    for each in paused["pending"]:
+        part = {"type": f"tool-{each['name']}", "toolCallId": each["id"], "state": state, **fields}
         if approved is not None:
-            part["approval"] = {"id": call["id"], "approved": approved}
+            part["approval"] = {"id": each["id"], "approved": approved}
         parts.append(part)
     message = {"id": paused["submissions"][0]["id"], "role": "assistant", "parts": parts}
     return "/vercel/chat", {"id": paused["id"], "messages": [message]}
@@ -168,6 +173,62 @@ async def test_v5_only_true_allows_a_decision(db):
         assert [each.status for each in replies] == [403, 403, 403, 500]
         assert replies[2].json["error"]["message"] == "Ask Max."
         assert not await shop.store.decisions("s")
+
+
+async def test_an_error_of_may_decide_is_not_taken_for_the_clients_or_the_queues(db, caplog):
+    errors = [kind("role table") for kind in (QueueError, StateError, InputError)]
+
+    def may_decide(request, pending, decision):
+        raise errors.pop()
+
+    async with shop_served(db, may_decide=may_decide) as (shop, served):
+        request = native(await say(served, "s", "pay"), approve=True)
+        for _ in range(3):
+            answer = await served.post(*request)
+            assert answer.status == 500 and "role table" not in answer.text
+        assert "QueueError: role table" in caplog.text and not await shop.store.decisions("s")
+
+
+@tool(approval=True)
+async def wire() -> str:
+    """Wire the money."""
+    raise Defer({"job": 7})
+
+
+async def test_v5_a_call_whose_wait_changes_during_the_check_is_checked_again(db):
+    runner = Runner(partial(Session, ScriptedModel([call("wire")]), tools=[wire]), store=db)
+    asked = []
+
+    async def no_outcomes(request, pending, decision):
+        asked.append(pending.wait)
+        if pending.wait == "approval":
+            await runner.wait(await runner.approve("s"))  # Someone else gets there first.
+        return pending.wait != "outcome"
+
+    async with serving(create_app(runner, may_decide=no_outcomes)) as served:
+        answer = await served.post(*native(await say(served, "s", "Go."), result="Sent."))
+        assert (answer.status, asked) == (403, ["approval", "outcome"])
+        assert [each.verdict for each in await runner.store.decisions("s")] == ["approved"]
+
+
+async def test_v5_a_subagents_call_is_guarded_on_every_route(db):
+    teller = subagent(name="teller", description="Pays.", tools=[wire])
+    model = ScriptedModel([call("teller", task="Pay."), call("wire")])
+    runner = Runner(partial(Session, model, tools=[teller]), store=db)
+    app = create_app(runner, authenticate=same_tenant, may_decide=managers_only)
+    async with serving(app) as served:
+        paused = await say(served, "s", "Go.", user="clerk")
+        [pending] = await runner.store.pending("s")
+        requests = [
+            native(paused, approve=True),
+            vercel(paused, "approval-responded", True),
+            ag_ui_resume(paused, approved=True),
+            native({**paused, "id": pending.session}, approve=True),
+        ]
+        answers = [await served.post(*request, user="clerk") for request in requests]
+        assert [each.status for each in answers] == [403, 403, 403, 409]
+        assert not await runner.store.decisions("s")
+        assert (await served.post(*requests[0], user="manager")).status == 200
 
 
 @pytest.mark.parametrize("wrong", ["manager", lambda request: True])

@@ -10,7 +10,7 @@ from tallyloop import ConfigError, Pending
 from tallyloop.frontend import excerpt
 from tallyloop.serve.callbacks import result_of
 from tallyloop.serve.decisions import Decision
-from tallyloop.serve.problems import Problem
+from tallyloop.serve.problems import Problem, problem_of
 
 MayDecide: TypeAlias = Callable[[Request, Pending, Decision], bool | Awaitable[bool]]
 
@@ -27,8 +27,13 @@ class Authorizer:
         """Raise `Problem` unless the request's sender may make this decision on this call."""
         if self._may_decide is None:
             return
+        try:
+            answer = await result_of(self._may_decide, request, pending, decision)
+        except Exception as error:
+            # Otherwise one of tallyloop's own errors would be taken for the decision's outcome.
+            raise problem_of(error) from error
         # Only True allows it, so that a reason or a role that is returned by mistake does not.
-        if await result_of(self._may_decide, request, pending, decision) is not True:
+        if answer is not True:
             message = (
                 f"You may not make this decision on the call of {excerpt(pending.call.name, 60)}. "
                 "It is still waiting, so ask someone who may."

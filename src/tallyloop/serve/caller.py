@@ -20,6 +20,7 @@ from tallyloop import (
     StateError,
     ToolSpec,
     UserMessage,
+    Wait,
     feed,
 )
 from tallyloop.frontend import new_id
@@ -145,13 +146,23 @@ class Caller:
             decision.check()
         stored = await self._ids.resolve(session)
         to_make = partial(still_to_make, self._store, stored, decisions)
+        by_call = {decision.call: decision for decision in decisions}
+        allowed: set[tuple[str, Wait]] = set()
+
+        async def authorize(waiting: Iterable[Pending]) -> None:
+            for pending in waiting:
+                if pending.id in by_call and (pending.id, pending.wait) not in allowed:
+                    await self._authorize(pending, by_call[pending.id])
+                    allowed.add((pending.id, pending.wait))
 
         async def verdict(paused: Session) -> None:
             # This runs again while the session is busy, as when a copy of this request has won.
             if fresh := await to_make():
-                for pending, decision in fresh:
-                    await self._authorize(pending, decision)
+                # Asking first keeps a slow or refusing `may_decide` from holding the session.
+                await authorize(pending for pending, _ in fresh)
                 async with paused:
+                    # Meanwhile a call may have been approved, and now wait for something else.
+                    await authorize(await paused.pending())
                     for _, decision in fresh:
                         await decision.make(paused, self._by)
 
