@@ -64,7 +64,7 @@ async def test_each_answer_keeps_the_type_that_its_own_run_ended_with(db):
     make_session = agent('{"reason": "a"}', call("pass_on"), output=Approve, tools=tools)
     async with Runner(make_session, store=db) as runner:
         first, second = [await runner.submit(text, session="s") for text in "ab"]
-        assert (await runner.wait(second, output=Reject)).outcome.output == Reject("b")
+        assert (await runner.wait(second)).outcome.output == Reject("b")
         assert (await runner.wait(first)).outcome.output == Approve("a")
 
 
@@ -77,3 +77,34 @@ async def test_the_answer_of_a_run_that_is_out_of_rounds_is_read_too(db):
     async with Runner(make_session, store=db, output=Approve) as runner:
         outcome = (await runner.wait(await runner.submit("Decide."))).outcome
     assert (outcome.stop, outcome.output) == ("limit", Approve("a"))
+
+
+async def test_a_type_is_refused_for_a_run_that_answered_in_text(db):
+    async with Runner(agent('{"reason": "a"}'), store=db) as runner:
+        sent = await runner.submit("Decide.")
+        with pytest.raises(ConfigError, match="was not asked for a type"):
+            await runner.wait(sent, output=Approve)
+        assert (await runner.wait(sent, output=str)).outcome.output == '{"reason": "a"}'
+
+
+@pytest.mark.parametrize(
+    ("failure", "raised"), [(ValueError, OutputError), (LookupError, LookupError)]
+)
+async def test_a_validator_that_now_fails_is_named_as_the_cause(db, caplog, failure, raised):
+    free = {9}
+
+    @dataclass
+    class Slot:
+        hour: int
+
+        def __post_init__(self):
+            if self.hour not in free:
+                raise failure("That hour is taken.")
+
+    async with Runner(agent('{"hour": 9}'), store=db, output=Slot) as runner:
+        sent = await runner.wait(await runner.submit("Book."))
+        free.clear()
+        assert (await runner.wait(sent)).status == "finished"
+        assert "That hour is taken." in caplog.text
+        with pytest.raises(raised, match="That hour is taken"):
+            await runner.wait(sent, output=Slot)

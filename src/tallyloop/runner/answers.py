@@ -4,8 +4,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tallyloop.config.agent_config import AgentConfig
+from tallyloop.config.checks import parser_of
+from tallyloop.core.errors import ConfigError, OutputError
 from tallyloop.core.messages import Stop
-from tallyloop.core.output import OutputFormat, OutputParser
+from tallyloop.core.output import OutputFormat, OutputParser, parser_for
 from tallyloop.core.partial import partial_answer
 from tallyloop.core.records import HandoffMade, RunStarted
 from tallyloop.core.state import REACHED_MAX_ROUNDS, REACHED_MAX_TOOL_CALLS, RunOutcome
@@ -42,14 +45,62 @@ async def answer_format(store: Store, submission: Submission) -> OutputFormat | 
     return await read_internal(store, query, submission.session)
 
 
-def with_output(submission: Submission, parser: OutputParser) -> Submission:
-    """Return a submission whose outcome has its answer's value, if the answer is valid."""
-    assert submission.outcome is not None
-    try:
-        value = parser.parse(submission.outcome.text)
-    except ValueError:
+def required_parser(
+    submission: Submission, form: OutputFormat | None, output: Any
+) -> OutputParser | None:
+    """Return the parser of the type that a caller has named, or `None` if there is nothing to read.
+
+    Raises:
+        ConfigError: The run was not asked for that type.
+    """
+    parser = parser_of(output)
+    if form is None:
+        if parser is not None and submission.outcome and submission.outcome.parsed is None:
+            raise ConfigError(
+                "The run was not asked for a type, and `wait` only reads its answer. Give `output` "
+                "to the runner, the worker or the session before submitting."
+            )
+        return None
+    parser = parser_for(form, parser)
+    if parser is None:
+        raise ConfigError(
+            f"The answer is of the type {form.name}, whose schema differs from that of "
+            "`output`. Pass the type that the run was asked for."
+        )
+    return parser
+
+
+def parser_among_agents(
+    config: AgentConfig, form: OutputFormat, last_agent: str | None
+) -> OutputParser | None:
+    """Return the parser for `form` of an agent or of one that its handoffs reach, if any has it."""
+    agents = config.agents()
+    # Two agents' types may share a name and a schema, so the one that answered comes first.
+    for agent in (agents.get(last_agent, config), *agents.values()):
+        if parser := parser_for(form, parser_of(agent.output)):
+            return parser
+    return None
+
+
+def with_output(submission: Submission, parser: OutputParser | None) -> Submission:
+    """Return a submission whose outcome has its answer's value, if there is a parser and a value.
+
+    Raises:
+        OutputError: The answer was valid when the run ended, and the type now rejects it.
+    """
+    outcome = submission.outcome
+    if outcome is None or parser is None:
         return submission
-    return replace(submission, outcome=replace(submission.outcome, parsed=(value,)))
+    try:
+        value = parser.parse(outcome.text)
+    except ValueError as error:
+        if outcome.stop is not Stop.END_TURN:
+            return submission  # A run that reaches a limit need not have a valid answer.
+        raise OutputError(
+            f"The stored answer no longer passes the validators of {parser.format.name} ({error}). "
+            "Read it as JSON data with `tallyloop.runner.plain_output`."
+        ) from error
+    return replace(submission, outcome=replace(outcome, parsed=(value,)))
 
 
 async def plain_output(store: Store, submission: Submission) -> tuple[Any, str | None]:

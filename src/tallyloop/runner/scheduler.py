@@ -16,12 +16,17 @@ from tallyloop.config.checks import parser_of
 from tallyloop.core.approvals import CallRef
 from tallyloop.core.errors import ConfigError, StoreError
 from tallyloop.core.messages import Message, ToolSpec, UserMessage
-from tallyloop.core.output import parser_for
+from tallyloop.core.output import OutputFormat, OutputParser, parser_for
 from tallyloop.core.text import require_name
 from tallyloop.feed import reading, transcript
 from tallyloop.feed.waiters import StopWaiter
 from tallyloop.loop.ids import new_id
-from tallyloop.runner.answers import answer_format, with_output
+from tallyloop.runner.answers import (
+    answer_format,
+    parser_among_agents,
+    required_parser,
+    with_output,
+)
 from tallyloop.runner.driver import LOG, is_outage
 from tallyloop.runner.factory import SessionFactory, make_session, require_factory
 from tallyloop.runner.following import follow
@@ -176,7 +181,9 @@ class Scheduler(ABC):
         Raises:
             UnknownSubmission: The store lacks the submission, as after `forget`.
             QueueError: A queue's workers cannot use the session, probably as their store differs.
-            ConfigError: It was given something else, such as an id, or `output` is another type.
+            ConfigError: It was given something else, such as an id, or the run was not asked for
+                the type `output`.
+            OutputError: A validator of `output` now rejects the stored answer.
         """
         _require_submission("wait", submission)
         stops = StopWaiter()
@@ -187,31 +194,29 @@ class Scheduler(ABC):
     async def _with_typed_answer(self, submission: Submission, output: Any) -> Submission:
         """Return a submission with its answer's value, if the type is given or known here."""
         form = await answer_format(self.store, submission)
+        if output is not None:
+            return with_output(submission, required_parser(submission, form, output))
         if form is None:
             return submission
-        answer_type = await self._output_of(submission) if output is None else output
-        parser = parser_for(form, parser_of(answer_type))
-        if parser is not None:
-            return with_output(submission, parser)
-        if output is not None:
-            raise ConfigError(
-                f"The answer is of the type {form.name}, whose schema differs from that of "
-                "`output`. Pass the type that the run was asked for."
-            )
-        return submission
-
-    async def _output_of(self, submission: Submission) -> Any:
-        """Return the type that a submission's run would be given here, or `None`."""
-        if self._output is not None or self._make_running_session is None:
-            return self._output
         try:
-            session = await make_session(
-                self._make_running_session, self.store, submission.session, Setup()
-            )
-        except Exception:  # The run has finished, so its caller is still owed the outcome.
-            LOG.exception("Session %s could not be made, to read its answer.", submission.session)
-            return None
-        return session.config.output
+            return with_output(submission, await self._own_parser(submission, form))
+        except Exception as error:
+            if isinstance(error, StoreError) and is_outage(error):
+                raise  # The wait goes on until the store is back.
+            # `make_session` or a validator has failed, and the caller is still owed the outcome.
+            LOG.exception("The answer in session %s could not be read.", submission.session)
+            return submission
+
+    async def _own_parser(self, submission: Submission, form: OutputFormat) -> OutputParser | None:
+        """Return the parser for `form`, if this scheduler or one of its agents has that type."""
+        parser = parser_for(form, parser_of(self._output))
+        if parser is not None or self._make_running_session is None:
+            return parser
+        session = await make_session(
+            self._make_running_session, self.store, submission.session, Setup()
+        )
+        assert submission.outcome is not None
+        return parser_among_agents(session.config, form, submission.outcome.agent)
 
     async def _poll_until_stopped(
         self,
