@@ -17,6 +17,7 @@ from tallyloop import (
     ToolContext,
     open_store,
     run_subagent,
+    subagent,
     tool,
 )
 from tallyloop.replay import variation
@@ -238,6 +239,25 @@ async def test_a_subagent_of_ones_own_tool_is_followed_once_the_tool_declares_it
     assert unchecked(report) == ["The sub-agent of delegate"]
     changed = tool(subagent=helper.replace(system="You hinder."))(delegate)
     assert "+You hinder." in str(await replay(store, "s", AgentConfig(tools=[changed])))
+
+
+@pytest.mark.parametrize("is_own_tool", [False, True])
+async def test_p2_p4_a_subagent_is_replayed_with_the_override_that_is_in_force(is_own_tool):
+    helper = AgentConfig(system="You help.")
+
+    @tool(subagent=helper)
+    async def delegate(task: str, context: ToolContext) -> str:
+        return (await run_subagent(helper, task, context)).text
+
+    built_in = subagent(helper, name="delegate", description="Helps.")
+    config = AgentConfig(tools=[delegate if is_own_tool else built_in])
+    script = [call("delegate", task="Help."), "Helped.", "Done."]
+    plain = await recorded(config, *script)
+    with helper.override(system="You hinder."):
+        overridden = await recorded(config, *script)
+        assert (await replay(overridden, "s", config)).same
+        assert "+You hinder." in str(await replay(plain, "s", config))
+    assert "-You hinder." in str(await replay(overridden, "s", config))
 
 
 def test_a_fixed_day_or_hour_that_happens_to_be_that_of_the_run_is_no_difference(monkeypatch):

@@ -57,13 +57,17 @@ def subagent(
     if config.name is None:
         raise ConfigError("A sub-agent needs a name for its tool, such as name='researcher'.")
 
+    def current_config() -> AgentConfig:
+        """Return the copy, with any `override` that is in force on the given configuration."""
+        return config.replace(**given.overrides)
+
     @tool(
         name=config.name,
         description=description,
         idempotent=True,
         approval=approval,
         timeout=timeout,
-        subagent=config,
+        subagent=current_config,
     )
     async def delegate(task: str, context: ToolContext) -> Any:
         """Run the sub-agent.
@@ -71,7 +75,7 @@ def subagent(
         Args:
             task: The whole task. This agent sees nothing else of the conversation.
         """
-        outcome = await run_subagent(config.replace(**given.overrides), task, context)
+        outcome = await run_subagent(current_config(), task, context)
         if outcome.stop is Stop.END_TURN:
             return outcome.output
         why = outcome.limit or f"its reply ended with {outcome.stop}"

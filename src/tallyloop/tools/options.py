@@ -115,7 +115,8 @@ def tool(
             It returns the spec whose description and parameters the model is to see, or `None` to
             withhold the tool. Calls are still validated against the function's own signature.
         subagent: The `AgentConfig` that the function gives to `run_subagent`. A replay runs no
-            tool, and so needs this to follow the sub-agent.
+            tool, and so needs this to follow the sub-agent. It may also be a function that takes
+            no arguments and returns that configuration.
 
     Raises:
         ConfigError: An option cannot be used.
@@ -135,8 +136,11 @@ def tool(
         require_count("retries", retries, least=0)
     if prepare is not None and not takes(prepare, 2):
         raise ConfigError("prepare must be a function of a ToolSpec and the RunContext.")
-    if subagent is not None and not has_member(subagent, "with_open_models"):
-        raise ConfigError(f"subagent must be an AgentConfig, not a {type(subagent).__name__}.")
+    if not (subagent is None or has_member(subagent, "with_open_models") or takes(subagent, 0)):
+        raise ConfigError(
+            f"subagent must be an AgentConfig, not a {type(subagent).__name__}. "
+            "A function must take no arguments, and return one."
+        )
 
     def decorate(function: F) -> F:
         earlier = _options_to_keep(function)

@@ -204,9 +204,16 @@ def first_that_needs_deps(executor: MinimalExecutor) -> str | None:
 
 
 def subagents_in(executor: MinimalExecutor) -> dict[str, Any]:
-    """Return the configuration of each sub-agent that a function declares, by the tool's name."""
-    functions = _functions_in(executor)
-    return {each.specs[0].name: each.subagent for each in functions if each.subagent is not None}
+    """Return the configuration of each sub-agent that a function declares, by the tool's name.
+
+    Each is as `run_subagent` would take it now, with any `override` that is in force.
+    """
+    configs = {}
+    for each in _functions_in(executor):
+        config = each.subagent() if callable(each.subagent) else each.subagent
+        if config is not None:
+            configs[each.specs[0].name] = config.replace(**config.overrides)
+    return configs
 
 
 def tools_with_fixed_specs(executor: MinimalExecutor) -> set[str]:
