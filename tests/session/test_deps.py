@@ -250,7 +250,15 @@ async def is_large(amount):
     return amount > 100
 
 
-@pytest.mark.parametrize("predicate", [lambda amount: amount > 100, is_large])
+@pytest.mark.parametrize(
+    "predicate",
+    [
+        lambda amount: amount > 100,
+        is_large,
+        lambda amount: amount == 500,
+        lambda amount: amount in ("all", "half"),
+    ],
+)
 async def test_the_log_says_why_a_misspelt_predicate_got_a_dict(db, caplog, predicate):
     @tool(approval=predicate)
     def pay(usd: int) -> str:
@@ -259,3 +267,27 @@ async def test_the_log_says_why_a_misspelt_predicate_got_a_dict(db, caplog, pred
     assert (await session(db, [call("pay", usd=0)], [pay]).ask("go")).stop == "paused"
     assert "'amount' is not a parameter of the tool 'pay'" in caplog.text
     assert "The tool's parameters are: usd." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("predicate", "warning"),
+    [
+        (lambda args: args.get("cent", 0) > 100, "looked for the argument 'cent'"),
+        (lambda args: "sum" in args, "looked for the argument 'sum'"),
+        (lambda dryrun: not dryrun, "takes 'dryrun'. Did you mean 'dry_run'?"),
+        (lambda cent=0: cent > 100, "takes 'cent'. Did you mean 'cents'?"),
+        (lambda args: args.get("cents") > 900 or args == {}, None),
+        (lambda cents, cent=100: cents > 9 * cent, None),
+        (lambda cents: None, None),
+    ],
+)
+async def test_a_predicate_that_may_be_right_is_obeyed_and_a_doubt_is_logged_once(
+    db, caplog, predicate, warning
+):
+    @tool(approval=predicate)
+    def pay(cents: int, dry_run: bool = False) -> str:
+        return "paid"
+
+    run = session(db, [call("pay", cents=500), call("pay", cents=501), "done"], [pay])
+    assert (await run.ask("go")).text == "done"
+    assert [warning in each for each in caplog.messages] == ([True] if warning else [])

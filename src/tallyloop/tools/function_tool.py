@@ -27,7 +27,8 @@ class FunctionTool(ToolExecutor):
     Attributes:
         needs_deps: Whether its context declares a type of `deps` that `None` does not fit.
         prepare: The function that changes its spec for each request, if it has one.
-        subagent: The configuration of the sub-agent that it runs, if it has declared one.
+        subagent: The configuration of the sub-agent that it runs, or a function that returns
+            that, if it has declared one.
 
     Raises:
         ConfigError: The function cannot be a tool.
@@ -90,7 +91,7 @@ class FunctionTool(ToolExecutor):
         if self._predicate is None:
             return True
         arguments = self._signature.read(call.arguments or {})
-        return await _is_true(self._predicate(arguments, APPROVAL_CONTEXT.get(RunContext())))
+        return await self._predicate(arguments, APPROVAL_CONTEXT.get(RunContext()))
 
     async def offer(self, spec: ToolSpec, context: RunContext) -> ToolSpec | None:
         enabled = self._enabled(context) if callable(self._enabled) else self._enabled

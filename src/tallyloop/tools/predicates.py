@@ -1,7 +1,11 @@
 """Works out how to call the small functions that an application gives as settings."""
 
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Awaitable, Callable
+from difflib import get_close_matches
+from enum import Enum
+from numbers import Number
 from typing import Any, TypeAlias
 
 from tallyloop.core.contexts import RunContext
@@ -9,7 +13,11 @@ from tallyloop.core.errors import ConfigError
 from tallyloop.core.text import quoted
 from tallyloop.tools.annotations import parameters_of
 
-Predicate: TypeAlias = Callable[[dict[str, Any], RunContext], object]
+Predicate: TypeAlias = Callable[[dict[str, Any], RunContext], Awaitable[bool]]
+
+LOG = logging.getLogger("tallyloop.tools")
+# "dryrun" is at least this like "dry_run", and "args" is less like "tags".
+_LEAST_LIKENESS = 0.8
 
 
 def takes(function: object, count: int) -> bool:
@@ -68,25 +76,79 @@ def approval_predicate(
     if not any(each.kind is each.VAR_KEYWORD for each in parameters):
         wanted = names & taken
 
-    def predicate(arguments: dict[str, Any], context: RunContext) -> object:
-        contexts = dict.fromkeys(for_context, context)
-        return function(**{name: arguments[name] for name in wanted}, **contexts)
+    its_parameters = f"The tool's parameters are: {', '.join(sorted(names)) or '(none)'}."
+    misspellings = _misspellings(taken - names - for_context, names - taken)
+    logged: set[str] = set()
 
-    async def predicate_of_dict(arguments: dict[str, Any], context: RunContext) -> object:
+    def call_with_dict(arguments: _Arguments, contexts: dict[str, RunContext]) -> object:
         """Its one other parameter is none of the tool's, so that takes the dict."""
-        contexts = dict.fromkeys(for_context, context)
-        try:
-            if parameters[0].name in for_context:
-                answer = function(**{unknown[0]: arguments}, **contexts)
-            else:
-                answer = function(arguments, **contexts)
-            return await answer if inspect.isawaitable(answer) else answer
-        except Exception as error:
-            error.add_note(
-                f"{unknown[0]!r} is not a parameter of the tool {tool!r}, so the approval function "
-                "was given a dict of all the arguments. To get one of them, use its name. "
-                f"The tool's parameters are: {', '.join(sorted(names)) or '(none)'}."
-            )
-            raise
+        if parameters[0].name in for_context:
+            return function(**{unknown[0]: arguments}, **contexts)
+        return function(arguments, **contexts)
 
-    return predicate_of_dict if unknown else predicate
+    async def predicate(arguments: dict[str, Any], context: RunContext) -> bool:
+        contexts = dict.fromkeys(for_context, context)
+        watched = _Arguments(arguments)
+        try:
+            if unknown:
+                answer = call_with_dict(watched, contexts)
+            else:
+                answer = function(**{name: arguments[name] for name in wanted}, **contexts)
+            must_wait = bool(await answer if inspect.isawaitable(answer) else answer)
+        except Exception as error:
+            if unknown:
+                error.add_note(
+                    f"{unknown[0]!r} is not a parameter of the tool {tool!r}, so the approval "
+                    "function was given a dict of all the arguments. To get one of them, use its "
+                    f"name. {its_parameters}"
+                )
+            raise
+        if not must_wait:
+            # These only warn, because they may be meant: several tools can share one predicate.
+            doubts = misspellings + [
+                f"It looked for the argument {quoted(key)}, which the tool lacks. {its_parameters}"
+                for key in watched.missed
+            ]
+            for doubt in doubts:
+                if doubt not in logged:
+                    logged.add(doubt)
+                    LOG.warning("The approval function of %r let a call through. %s", tool, doubt)
+        return must_wait
+
+    return predicate
+
+
+def _misspellings(own: set[str], unused: set[str]) -> list[str]:
+    """Describe each of a predicate's own parameters that is much like an unused one of the tool."""
+    return [
+        f"It takes {name!r}. Did you mean {similar!r}?"
+        for name in sorted(own)
+        for similar in get_close_matches(name, unused, n=1, cutoff=_LEAST_LIKENESS)
+    ]
+
+
+class _Arguments(dict[str, Any]):
+    """The dict that a predicate gets, which notices when a name seems to have been misspelt.
+
+    Attributes:
+        missed: The keys that were looked for with `get` or `in`, and are not in it.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.missed: list[object] = []
+
+    def __contains__(self, key: object) -> bool:
+        is_present = super().__contains__(key)
+        if not is_present:
+            self.missed.append(key)
+        return is_present
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __eq__(self, other: object) -> bool:
+        # This could never be true, so the predicate must have taken the dict for one argument.
+        if isinstance(other, str | bytes | Number | Enum):
+            raise TypeError(f"The dict of all the arguments was compared with {quoted(other)}.")
+        return super().__eq__(other)
