@@ -366,16 +366,12 @@ class _Input(Value, frozen=True, tag_field="role"):
     @property
     def images(self) -> list[Image]:
         """The images in the content, in order."""
-        if isinstance(self.content, str):
-            return []
-        return [part for part in self.content if isinstance(part, Image)]
+        return [file for file in self.files if isinstance(file, Image)]
 
     @property
     def documents(self) -> list[Document]:
         """The documents in the content, in order."""
-        if isinstance(self.content, str):
-            return []
-        return [part for part in self.content if isinstance(part, Document)]
+        return [file for file in self.files if isinstance(file, Document)]
 
     @property
     def files(self) -> list[File]:

@@ -215,13 +215,14 @@ def _options_to_keep(function: Callable[..., Any]) -> Options:
 
 
 def _mark_of(function: Callable[..., Any]) -> _Mark | None:
-    mark: _Mark | None = getattr(_without_partials(function), _MARK, None)
+    inner, _ = unwrap_partials(function)
+    mark: _Mark | None = getattr(inner, _MARK, None)
     return mark or getattr(_code_of(function), _MARK, None)
 
 
 def _code_of(function: Callable[..., Any]) -> object:
     """Return the plain function behind a partial, a bound method or a callable object."""
-    inner = _without_partials(function)
+    inner, _ = unwrap_partials(function)
     if inspect.ismethod(inner):
         return inner.__func__
     if callable(inner) and not inspect.isroutine(inner):
@@ -229,12 +230,15 @@ def _code_of(function: Callable[..., Any]) -> object:
     return inner
 
 
-def _without_partials(function: Callable[..., Any]) -> Callable[..., Any]:
+def unwrap_partials(function: Callable[..., Any]) -> tuple[Callable[..., Any], set[str]]:
+    """Return the callable inside any `partial` objects, and the keywords that they bind."""
+    bound: set[str] = set()
     while isinstance(function, partial):
+        bound.update(function.keywords)
         function = function.func
-    return function
+    return function, bound
 
 
 def _name_of(function: Callable[..., Any]) -> str:
-    inner = _without_partials(function)
+    inner, _ = unwrap_partials(function)
     return getattr(inner, "__name__", type(inner).__name__)

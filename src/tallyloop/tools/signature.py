@@ -6,7 +6,6 @@ The types come from the function's annotations, and the descriptions from its do
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
@@ -26,6 +25,7 @@ from tallyloop.tools.descriptions import (
     joined,
     texts_in,
 )
+from tallyloop.tools.options import unwrap_partials
 
 _PROBLEMS_SHOWN = 10
 
@@ -64,7 +64,7 @@ class Signature:
 
     def _inspect(self, name: str, function: Callable[..., Any]) -> None:
         """Sort the parameters into contexts and arguments, and describe the arguments."""
-        target, bound = _without_partials(function)
+        target, bound = unwrap_partials(function)
         if inspect.isclass(target):
             raise TypeError("it is a class, not a function")
         annotated = _annotated_function(target)
@@ -259,12 +259,3 @@ def _about_result(function: Callable[..., Any]) -> str:
         if text := joined(*(field.description for field in fields), *texts_in(hint)):
             return f"Returns: {text}"
     return ""
-
-
-def _without_partials(function: Callable[..., Any]) -> tuple[Callable[..., Any], set[str]]:
-    """Return the callable inside any `partial` objects, and the keywords that they bind."""
-    bound: set[str] = set()
-    while isinstance(function, partial):
-        bound.update(function.keywords)
-        function = function.func
-    return function, bound
