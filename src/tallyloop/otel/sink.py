@@ -85,8 +85,9 @@ class OtelSink:
             The span, or `trace.INVALID_SPAN` if this sink does not know of the call.
 
         Example:
-            with trace.use_span(sink.span_of(context)):
-                return database.query(order)
+            def look_up(order: str, context: ToolContext) -> str:
+                with trace.use_span(sink.span_of(context)):
+                    return database.query(order)
         """
         tool = self._tools.get(context.idempotency_key)
         return tool.span if tool else trace.INVALID_SPAN

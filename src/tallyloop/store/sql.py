@@ -71,12 +71,13 @@ class Database(Protocol):
     def label(self, column: str = "labels", /) -> str:
         """Return an SQL expression for the value of one label, which is null if a row lacks it.
 
-        The expression has one placeholder, for the label's name:
-
-            db.execute(f"SELECT sum(cost) FROM ledger WHERE {db.label()} = ?", ("team", "sales"))
+        The expression has one placeholder, for the label's name.
 
         Args:
             column: The column that has the labels, such as `"l.labels"` in a join.
+
+        Example:
+            db.execute(f"SELECT sum(cost) FROM ledger WHERE {db.label()} = ?", ("team", "sales"))
         """
 
 
