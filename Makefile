@@ -6,7 +6,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
 MODEL_TESTS := $(wildcard tests/models/test_local*.py)
 
-.PHONY: demo test test-all test-wheel lint format docs bench evals evals-tool-search evals-whatif crash cluster soak simulate fuzz mutants surface pins
+.PHONY: demo test test-all test-wheel test-git-url lint format docs bench evals evals-tool-search evals-whatif crash cluster soak simulate fuzz mutants surface pins
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
@@ -21,9 +21,13 @@ test-all: test $(VENV)/.installed
 	$(BIN)/python -m pytest -m full $(PARALLEL) $(addprefix --ignore=,$(MODEL_TESTS))
 	$(BIN)/python -m pytest $(MODEL_TESTS)
 
-# Builds the wheel, and runs it in an empty environment.
+# Builds the wheel, and runs a session and the service from it in an empty environment.
 test-wheel:
 	$(PYTHON) tests/wheel_check.py
+
+# Does the same with the last commit, which pip installs from a git URL.
+test-git-url:
+	$(PYTHON) tests/wheel_check.py --git
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
