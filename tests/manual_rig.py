@@ -22,6 +22,7 @@ BLOCK = re.compile(r"(?<!key -->\n)```(python|sh)\n(.*?)```", re.DOTALL)
 URL = re.compile(r"http://127.0.0.1:\d+")
 INTERPRETERS = {"python": [sys.executable, "-c"], "sh": ["bash", "-ec"]}
 FENCE = re.compile(r"(<!-- needs a key -->\n)?^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
+FIGURE_OR_RULE = re.compile(r"\d+([.,]\d+)*|─+")
 
 
 class Block(NamedTuple):
@@ -39,6 +40,18 @@ def blocks_of(page):
 def is_only_parsed(block):
     """Whether it runs `make` or makes an environment, which would fetch or run too much."""
     return block.language == "sh" and block.code.startswith(("make ", "python3 -m venv "))
+
+
+def matches(shown, printed):
+    """Spaces count only as gaps between words, since the widths of a table's columns vary."""
+    pieces = [re.escape(" ".join(piece.split())) for piece in shown.split("...")]
+    return re.fullmatch(".*".join(pieces), " ".join(printed.split())) is not None
+
+
+def is_excerpt(shown, printed):
+    """Whether the output has these lines, with any figures in place of theirs."""
+    shown, printed = (FIGURE_OR_RULE.sub("#", text) for text in (shown, printed))
+    return matches(f"... {shown} ...", printed)
 
 
 def environment(**more):

@@ -8,7 +8,7 @@ const VERSIONS = { 6: ai6, 7: ai7 };
 const MAX_REQUESTS = 12;
 const clients = new Map();
 
-function open({ client, version, api, id, messages = [], tools = {} }) {
+function open({ client, version, api, id, messages = [], tools = {}, options = {} }) {
   const ai = VERSIONS[version];
   const seen = { requests: 0, toolCalls: [], finishReason: null };
   const state = {
@@ -39,8 +39,18 @@ function open({ client, version, api, id, messages = [], tools = {} }) {
       if (toolName in tools) chat.addToolOutput({ tool: toolName, toolCallId, ...tools[toolName] });
     },
     onFinish: ({ finishReason }) => (seen.finishReason = finishReason ?? null),
+    ...options,
   });
   clients.set(client, { ai, chat, seen, work: null });
+}
+
+// Opens a chat with the options that `code` gives to `useChat`, in the form `const chat = ...`.
+async function openAsWritten({ client, version, id, code }) {
+  const names = { ...VERSIONS[version], id, messages: [], useChat: (options) => options };
+  const run = new Function(...Object.keys(names), `${code}\nreturn chat;`);
+  const { messages, resume, ...options } = run(...Object.values(names));
+  open({ client, version, id, messages, options });
+  if (resume) await clients.get(client).chat.resumeStream();
 }
 
 const tick = () => new Promise((resolve) => setTimeout(resolve, 2));
@@ -71,4 +81,4 @@ async function validate({ client, messages }) {
   await clients.get(client).ai.validateUIMessages({ messages });
 }
 
-await answer({ open, begin, settle, validate });
+await answer({ open, openAsWritten, begin, settle, validate });

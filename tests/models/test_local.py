@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 from fork_rig import Forked, ignores_threads, in_child, needs_fork
+from manual_blocks import block_with
+from manual_rig import is_excerpt
 from release_rig import RELEASE
 from support import COMMAND, ROOT, Events, tallyloop, tallyloop_json, wait_for
 from yarl import URL
@@ -271,6 +273,7 @@ def test_the_demo_pays_once_and_books_what_the_server_counted(weights):
     assert demo.returncode == 0, demo.stdout + demo.stderr
     assert re.findall(r"Tool call: (\w+)", demo.stdout) == ["get_invoice", "pay"]
     assert "['Paid 250 dollars to Acme.']" in demo.stdout
+    assert is_excerpt(block_with("The money has moved"), demo.stdout), demo.stdout
     rows = tallyloop_json("usage", "--calls")  # They are in the store that TALLYLOOP_DB names.
     assert len(rows) == 4
     assert all(row["id"] in demo.stdout for row in rows)

@@ -1,10 +1,10 @@
 """Every code block of the README and the manual runs, and every command that they name exists.
 
 A block runs by itself in an empty folder. One that follows `<!-- needs a key -->` gets a fake
-provider, and those that need more than that have a test each below. The tutorial has its own file.
+provider, and those that need more than that have a test each below. The tutorial, the examples in
+docstrings and the samples of output have their own files.
 """
 
-import ast
 import asyncio
 import json
 import os
@@ -18,47 +18,41 @@ import tempfile
 import tomllib
 from functools import partial
 
-import api_reference
 import click
 import pytest
 from check_rig import well_behaved
+from manual_blocks import (
+    PAGES,
+    TUTORIAL,
+    WRITTEN_PAGES,
+    block_with,
+    docstring_examples,
+    standing_alone,
+    with_a_test_of_their_own,
+)
 from manual_rig import blocks_of, environment, is_only_parsed, run_block
+from markdown_it import MarkdownIt
+from node_rig import CLIENTS, Script
 from serve_rig import serving
 from support import ROOT
+from vercel_rig import open_shop
 
-from tallyloop import Runner, Session
+from tallyloop import MCPServer, Runner, Session
 from tallyloop.cli.main import cli
 from tallyloop.serve import create_app
 from tallyloop.testing import ScriptedModel, call
-from website.pages import DOCS, FENCED_BLOCK, pages
+from website.pages import FENCED_BLOCK
 
 EXAMPLES = ROOT / "examples"
-PAGES = [ROOT / "README.md", *(page for page in pages() if page.parent != api_reference.FOLDER)]
-BLOCKS = [block for page in PAGES for block in blocks_of(page)]
-# Output, data, and the clients of tests/clients in outline.
-NOT_RUN = {"text", "console", "json", "js", "ts", "tsx"}
-WITH_A_TEST_OF_THEIR_OWN = []
-
-
-def block_with(text):
-    """Returns the code of the one block that has this text, and leaves running it to the caller."""
-    [block] = [each for each in BLOCKS if text in each.code and each.language not in NOT_RUN]
-    WITH_A_TEST_OF_THEIR_OWN.append(block)
-    return block.code
-
-
 POSTGRESQL = block_with("initdb")
 CHECK = block_with("tallyloop check --model anthropic:")
-MCP = block_with("tracker.example.com")
+MCP = block_with("What is due today?")
 OPENAI_CLIENT = block_with("from openai import OpenAI")
 CURL = block_with("curl -N localhost:8000")
 FASTAPI = block_with("FastAPI(lifespan=agent.lifespan)")
 GUNICORN = block_with("gunicorn service:app")
-
-
-def runs_by_itself(block):
-    is_elsewhere = block in WITH_A_TEST_OF_THEIR_OWN or block.page.parent == DOCS / "tutorial"
-    return block.language not in NOT_RUN and not is_elsewhere and not is_only_parsed(block)
+# These install packages, as CI itself does. Only the targets and extras that they name are checked.
+ONLY_PARSED = [("README.md", "make demo"), ("first-agent.md", "python3 -m venv ~/desk/.venv")]
 
 
 def as_parameter(block):
@@ -70,9 +64,8 @@ def as_parameter(block):
 
 
 @pytest.mark.timeout(900)  # it may be the first to fetch the local model
-@pytest.mark.parametrize("block", [as_parameter(each) for each in BLOCKS if runs_by_itself(each)])
+@pytest.mark.parametrize("block", [as_parameter(each) for each in standing_alone()])
 def test_an_example_runs(block, tmp_path, openai, request):
-    assert block.language in ("python", "sh"), "Mark the block as python, sh or text."
     if block.needs_a_key:
         provider = openai(lambda seen: "Done.")
         (tmp_path / "my-project").mkdir()
@@ -80,13 +73,24 @@ def test_an_example_runs(block, tmp_path, openai, request):
     assert not block.needs_a_key or provider.requests
 
 
-def test_the_examples_in_docstrings_are_python():
-    """They are fragments, which use names that they do not define, so they cannot be run."""
-    blocks = [each for page in api_reference.FOLDER.iterdir() for each in blocks_of(page)]
-    examples = [block for block in blocks if block.language == "python"]
-    assert examples
-    for example in examples:
-        ast.parse(example.code, example.page.name)
+def test_no_block_goes_unchecked():
+    """A Markdown parser also looks for blocks, in case the other tests overlook one."""
+    checked = [block.code for block in (*standing_alone(), *with_a_test_of_their_own())]
+    checked += docstring_examples().values()
+    left = []
+    for page in PAGES:
+        tokens = MarkdownIt().parse(page.read_text("utf-8"))
+        found = [token for token in tokens if token.type in ("fence", "code_block")]
+        assert [(token.info, token.content) for token in found] == [
+            (block.language, block.code) for block in blocks_of(page)
+        ], f"Put each block of {page.name} between lines of three backticks."
+        for block in blocks_of(page):
+            # `make surface` copies these from the source, and test_surface.py compares them.
+            is_signature = page not in WRITTEN_PAGES and block.language == "py"
+            is_in_tutorial = page.parent == TUTORIAL and not is_only_parsed(block)
+            if not (block.code in checked or is_signature or is_in_tutorial):
+                left.append((page.name, re.match(r"[^#\n]*", block.code)[0].strip()))
+    assert left == ONLY_PARSED, "Check the new block in a test that gets it from `block_with`."
 
 
 # Blocks that need more than a fake provider
@@ -130,9 +134,9 @@ def test_the_manuals_checks_pass(serve, monkeypatch, tmp_path, request):
 
 @pytest.mark.full
 async def test_the_manuals_mcp_servers_offer_their_tools(openai, tmp_path, request):
-    from mcp.server import MCPServer
+    from mcp import server
 
-    tracker = MCPServer("tracker")
+    tracker = server.MCPServer("tracker")
     tracker.add_tool(lambda: "Nothing is due.", name="due")
     provider = openai([call("tracker_due"), "Nothing."])
     (tmp_path / ".mcp.json").write_text(json.dumps({"mcpServers": {}}))
@@ -145,6 +149,34 @@ async def test_the_manuals_mcp_servers_offer_their_tools(openai, tmp_path, reque
         await asyncio.to_thread(run_block, "python", code, EXAMPLES, tmp_path, request)
     assert b"get_current_time" in provider.requests[0].body
     assert b"Nothing is due." in provider.requests[1].body
+
+
+@pytest.mark.full
+async def test_the_manuals_servers_file_signs_in_and_makes_a_deletion_wait(tmp_path, monkeypatch):
+    from mcp import server
+
+    tracker = server.MCPServer("tracker")
+    tracker.add_tool(lambda: "Deleted.", name="delete_all")
+    monkeypatch.setenv("TRACKER_TOKEN", "made-up")
+    model = ScriptedModel([call("tracker_delete_all")])
+    app = tracker.streamable_http_app()
+    credentials = set()
+
+    async def noting_credentials(scope, receive, send):
+        if scope["type"] == "http":
+            credentials.add(dict(scope["headers"]).get(b"authorization"))
+        await app(scope, receive, send)
+
+    async with serving(noting_credentials) as served:
+        text = block_with("mcpServers").replace("https://tracker.example.com", served.url)
+        settings = json.loads(text)
+        assert settings["mcpServers"]["tracker"]["url"].startswith(served.url)
+        del settings["mcpServers"]["time"]  # `uvx` would download it.
+        file = tmp_path / ".mcp.json"
+        file.write_text(json.dumps(settings))
+        outcome = await Session(model, tools=MCPServer.from_file(file)).ask("Delete it all.")
+    assert [each.call.name for each in outcome.pending] == ["tracker_delete_all"]
+    assert credentials == {b"Bearer made-up"}
 
 
 @pytest.mark.full
@@ -193,6 +225,48 @@ def test_the_manuals_gunicorn_answers(openai, tmp_path):
     assert "refunded" in done.stdout, done.stderr
 
 
+# JavaScript
+
+
+async def test_the_manuals_ag_ui_client_approves_a_refund(npm_clients):
+    async with open_shop([call("refund", cents=900), "It is refunded."]) as shop:
+        code = redirected(block_with("new HttpAgent("), shop.served.url)
+        done = await asyncio.to_thread(
+            subprocess.run,
+            ["node", "--input-type=module", "--eval", code],
+            cwd=CLIENTS,
+            env=environment(DO_NOT_TRACK="1"),
+            capture_output=True,
+            text=True,
+        )
+    assert done.returncode == 0, done.stderr
+    assert "It is refunded." in done.stdout
+    assert shop.refunds == [900]
+
+
+async def test_the_manuals_options_for_use_chat_approve_a_refund(npm_clients):
+    """React is left out. The options go to the class that `useChat` gives them to."""
+    code = block_with("useChat({")
+    only_the_last = block_with("prepareSendMessagesRequest")
+    async with open_shop([call("refund", cents=900), "It is refunded."]) as shop:
+        code = code.replace('api: "', f'{only_the_last} api: "{shop.served.url}')
+        assert shop.served.url in code
+        with Script("vercel.mjs") as script:
+
+            async def do(method, argument):
+                await script.acall("begin", client="tab", method=method, argument=argument)
+                state = await script.acall("settle", client="tab")
+                assert state["error"] is None
+                return state["messages"][-1]["parts"][-1]
+
+            await script.acall("openAsWritten", client="tab", version=7, id="c", code=code)
+            asked = await do("sendMessage", {"text": "Refund order A1."})
+            decision = {"id": asked["approval"]["id"], "approved": True}
+            answer = await do("addToolApprovalResponse", decision)
+    assert answer["text"] == "It is refunded."
+    assert shop.refunds == [900]
+
+
 # Commands, also those in prose and in blocks that cannot run
 
 
@@ -238,6 +312,6 @@ def test_what_counts_as_an_unknown_word():
 
 
 def test_every_command_flag_target_and_extra_that_is_named_exists():
-    commands = [(page.name, command) for page in PAGES for command in commands_in(page)]
+    commands = [(page.name, command) for page in WRITTEN_PAGES for command in commands_in(page)]
     assert commands
     assert [(*each, words) for each in commands if (words := unknown_words(each[1]))] == []

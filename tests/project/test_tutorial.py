@@ -11,7 +11,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from manual_rig import blocks_of, environment, is_only_parsed
+from manual_rig import blocks_of, environment, is_only_parsed, matches
 
 from tallyloop.testing import call
 from website.pages import DOCS, navigation
@@ -35,15 +35,10 @@ def script_and_outputs():
         elif block.language == "text":
             outputs[-1] = (outputs[-1][0], block.code)
         elif not is_only_parsed(block):
+            assert block.language == "sh", f"The tutorial's test cannot run {block.language}."
             script.append(f"{block.code}echo '{END_OF_BLOCK}'")
             outputs.append((block.code, ""))
     return "\n".join(script), outputs
-
-
-def matches(shown, printed):
-    """Spaces count only as gaps between words, since the widths of a table's columns vary."""
-    pieces = [re.escape(" ".join(piece.split())) for piece in shown.split("...")]
-    return re.fullmatch(".*".join(pieces), " ".join(printed.split())) is not None
 
 
 def test_what_counts_as_the_output_shown():
