@@ -33,7 +33,7 @@ from tallyloop.core.messages import (
 )
 from tallyloop.core.output import OutputParser, format_of, parser_for
 from tallyloop.core.protocols import GenerativeModel, MinimalExecutor
-from tallyloop.core.state import AgentState, Phase, RunOutcome
+from tallyloop.core.state import WORKING_PHASES, AgentState, Phase, RunOutcome
 from tallyloop.core.usage import Totals
 from tallyloop.core.waiting import Decision
 from tallyloop.loop.agent_history import AgentHistory
@@ -182,7 +182,7 @@ class Agent(AgentHistory, AgentSettings):
                     "The run began with another output type. Resume it with that one, or with none."
                 )
             self._runtime.run_parser = parser
-        if state.can_reopen or state.phase in (Phase.GENERATING, Phase.TOOLS):
+        if state.can_reopen or state.phase in WORKING_PHASES:
             await self.preflight(resuming=True)
         if state.can_reopen:
             self.reopen_run()

@@ -7,7 +7,7 @@ from tallyloop.core.cancel import CancelToken
 from tallyloop.core.errors import StateError, Suspended
 from tallyloop.core.fold import wrong_phase
 from tallyloop.core.records import Record
-from tallyloop.core.state import AgentState, Phase, RunOutcome
+from tallyloop.core.state import WORKING_PHASES, AgentState, Phase, RunOutcome
 from tallyloop.loop.batch import perform_batch
 from tallyloop.loop.generation import Generation
 from tallyloop.loop.runtime import Runtime
@@ -51,7 +51,7 @@ class Stepper:
         nothing_to_report = state.idle and not state.outcome and not journal.error
         if nothing_to_report or state.in_flight:
             raise wrong_phase(state, "step")
-        if runtime.suspended and state.phase in (Phase.GENERATING, Phase.TOOLS):
+        if runtime.suspended and state.phase in WORKING_PHASES:
             await journal.save()
             raise Suspended("The run was suspended. Resume it to go on.")
 
