@@ -10,6 +10,7 @@ from contextlib import (
     contextmanager,
     suppress,
 )
+from functools import partial
 
 from tallyloop.config.agent_config import AgentConfig
 from tallyloop.config.request import RequestCache
@@ -41,6 +42,7 @@ from tallyloop.loop.cleanup import is_being_cancelled, unless_slow_to_cancel
 from tallyloop.loop.host import Host
 from tallyloop.loop.ids import new_id
 from tallyloop.loop.run_context import host_of
+from tallyloop.session.given_up import close_rows_under_given_up_calls
 from tallyloop.session.operation import Operation
 from tallyloop.session.reopening import Reopening, stored_state
 from tallyloop.store.blocking import wait_for
@@ -113,6 +115,7 @@ class SessionWriter(Host):
 
     async def save(self, state: AgentState, entries: Sequence[Entry]) -> None:
         lease = self.lease
+        await close_rows_under_given_up_calls(self.store, self.id, entries, self._recover_subagent)
         self._own_heads.add(state.head)  # A save that fails may still have landed.
         await lease.save(state, entries)
         self._own_heads = {state.head}
@@ -371,19 +374,15 @@ class SessionWriter(Host):
             # A call that is to be run again may have a sub-agent, whose session has the call's id.
             if slot.starts and not slot.waiting and not slot.running:
                 with suppress(UnknownSession):
-                    spent = await self._spent_by(slot.call.id)
+                    spent = await retry_while_busy(partial(self._recover_subagent, slot.call.id))
                     # A recorded total of more calls has other sessions' too, and is up to date.
                     if slot.spent is None or spent.calls >= slot.spent.calls:
                         self.agent.note_delegated(slot.call.id, spent)
 
-    async def _spent_by(self, subagent: str) -> Totals:
-        writer = SessionWriter(self.store, subagent, AgentConfig())
-
-        async def recover_and_read() -> Totals:
-            async with writer.exclusive() as agent:
-                return agent.state.spent
-
-        return await retry_while_busy(recover_and_read)
+    async def _recover_subagent(self, id: str) -> Totals:
+        """Open a sub-agent's session, which recovers it, and return what it has spent."""
+        async with SessionWriter(self.store, id, AgentConfig()).exclusive() as agent:
+            return agent.state.spent
 
 
 class _StoredAgent(Agent):

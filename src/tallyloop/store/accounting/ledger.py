@@ -167,6 +167,12 @@ def rows(db: Transaction, session: str | None, *, own: bool = True) -> list[Call
     return [call_row(fields) for fields in _select(db, CALL_COLUMNS, session, own)]
 
 
+def sessions_with_open_rows(db: Database, session: str) -> list[str]:
+    """Return the ids of the sessions in a family that have a row that is still open."""
+    query = f"SELECT session FROM ledger WHERE status = 'open' AND session IN ({FAMILY})"
+    return [id for (id,) in db.execute(query, (session,)).fetchall()]
+
+
 def export_rows(db: Transaction, session: str, *, own: bool) -> list[dict[str, Any]]:
     """Return rows with every column as it is stored, for `import_rows` to write elsewhere."""
     return list(_select(db, ALL_COLUMNS, session, own))
