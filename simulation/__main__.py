@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 
 from simulation import reach
@@ -64,7 +64,7 @@ def main() -> int:
     return 0
 
 
-def _results(seeds: Iterable[int], jobs: int) -> Iterator[Result]:
+def _results(seeds: Iterator[int], jobs: int) -> Iterator[Result]:
     """Yield each seed's result in order, so that the number of jobs changes nothing."""
     with multiprocessing.Pool(
         jobs, initializer=take_over_interpreter, maxtasksperchild=_CASES_PER_WORKER

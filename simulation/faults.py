@@ -63,9 +63,8 @@ class Faults:
         return None
 
     def strike(self, fault: WriteFault, process: Process) -> None:
-        if fault is WriteFault.DRAIN_AFTER:  # This excuses nothing, so it is no trouble.
-            self._world.witness.count(str(fault), None, process.name)
-            process.drain()
+        if fault is WriteFault.DRAIN_AFTER:  # It excuses no lost result, so it skips `_note`.
+            self._drain(process, str(fault))
             return
         self._note(fault, process)
         if fault is WriteFault.FREEZE_AFTER:
@@ -127,9 +126,9 @@ class Faults:
         name = "Clock jumps forward" if seconds > 0 else "Clock jumps back"
         self._world.witness.count(name, None, f"{process.name}, by {seconds} s")
 
-    def _drain(self, process: Process) -> None:
-        if self._world.plan.served_sessions:
-            self._world.witness.count("Drains between commits", None, process.name)
+    def _drain(self, process: Process, name: str = "Drains between commits") -> None:
+        if self._world.plan.served_sessions and process.draining_since is None:
+            self._world.witness.count(name, None, process.name)
             process.drain()
 
     def _lose_snapshots(self) -> None:
@@ -149,14 +148,15 @@ class Faults:
 
     def _crash(self, process: Process) -> None:
         self.crashes += 1
-        if process.engine.leases:
+        if process.held_leases():
             self._world.witness.reached["Crashes of a process that held a session"] += 1
         process.die()
 
     def _freeze(self, process: Process) -> None:
+        held_before = process.held_leases()
+
         def wake() -> None:
-            held = {lease for _, lease in self._world.leases().values()}
-            if not process.is_dead and process.engine.leases - held:
+            if not process.is_dead and process.held_leases() != held_before:
                 self._note("Writers that woke without their lease", process)
             process.troubles.append(self._world.scheduler.now)
             process.wake()
@@ -173,5 +173,6 @@ class Faults:
         return name in self._world.plan.faults and not self.are_over
 
     def _note(self, name: str, process: Process) -> None:
+        """Count a fault, and add it to those that may excuse a result that its process lost."""
         process.troubles.append(self._world.scheduler.now)
         self._world.witness.count(str(name), None, process.name)

@@ -26,7 +26,8 @@ class Plan:
         subagent_depth: How many levels of sub-agents it has.
         notices: Whether it has a `before_generation_notice`.
         output_mode: How a typed answer is asked for, or `None` for answers in text.
-        fallback_window: The context window of its fallback model, if it has one.
+        fallback_window: The context window of its fallback model, if it has one. Many requests are
+            too large for the smaller one, which is then skipped.
         window: The primary model's context window, in tokens.
         files: Whether inputs and results have images and documents.
         snapshot_every: How many entries make a snapshot due.
@@ -87,7 +88,7 @@ def random_plan(random: Random) -> Plan:
         on_unknown=random.choice(["report", "report", "pause"]),
         output_mode=random.choice(["auto", "prompt", "tool"]) if chance(0.3) else None,
         limits=_random_limits(random),
-        fallback_window=random.choices([None, 1500, 3500], [2, 1, 1])[0],
+        fallback_window=random.choices([None, 900, 3500], [2, 1, 1])[0],
         max_in_flight=random.choice([None, None, 1, 2]),
         window=random.choice([3000, 4000, 100_000]),
         keep_results=random.choice([None, None, 0, 1]),

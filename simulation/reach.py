@@ -52,7 +52,7 @@ _LIMITS = ("max_tokens", "max_cost_usd", "max_seconds", "spending cap")
 FEATURES = (
     "Model requests",
     "Retries",
-    "Fallbacks",
+    "Calls to a fallback",
     "Rate limits",
     "Replies continued",
     "Summaries",
@@ -67,7 +67,8 @@ FEATURES = (
     "Waits for outcome",
     "Waits inside a sub-agent",
     "Approvals with an edit",
-    "Denials",
+    "Calls denied by a person",
+    "Calls blocked by a hook",
     "Outcomes reported as unknown",
     "Inputs changed by a hook",
     "Arguments changed by a hook",
@@ -76,7 +77,7 @@ FEATURES = (
     "Sub-agents",
     "Stops at max_rounds or max_tool_calls",
     *(f"Stops at {limit}" for limit in _LIMITS),
-    "Results cut",
+    "Messages cut",
     "Results cleared",
     "Tool searches",
     "Images",
@@ -91,9 +92,9 @@ FEATURES = (
     "Keys sent again",
     "Inputs queued behind a run",
     "Inputs that steered",
-    "Inputs that interrupted",
+    "Inputs sent to interrupt a run",
     "Submissions cancelled",
-    "Readers that reconnected",
+    "Readings resumed from an id",
     "Replayed steps",
 )
 
@@ -122,6 +123,7 @@ def _shown_by(saved: Saved) -> Iterator[str]:
 
 
 def _signs_in(saved: Saved) -> dict[str, object]:
+    """Return the rows that an entry's kind can count for, each with a value that is true if so."""
     match saved.record:
         case r.InputAppended(message=message, steers=steers, changed_by=changed_by):
             return {
@@ -135,7 +137,7 @@ def _signs_in(saved: Saved) -> dict[str, object]:
         case r.CallOpened(row=row):
             return {
                 "Retries": row.attempt > 1 and not row.fallback,
-                "Fallbacks": row.fallback,
+                "Calls to a fallback": row.fallback,
                 "Summaries": row.purpose == "summary",
             }
         case r.CallClosed(closing=closing):
@@ -154,14 +156,18 @@ def _signs_in(saved: Saved) -> dict[str, object]:
         case r.ToolDispatched():
             return {"Parallel calls": sum(slot.running for slot in saved.state.unsettled) > 1}
         case r.ToolWaiting(pending=[first, *_]):
-            return {
-                "Waits inside a sub-agent" if first.session else f"Waits for {first.wait}": True
-            }
+            name = "Waits inside a sub-agent" if first.session else f"Waits for {first.wait}"
+            return {name: True}
         case r.Decided(decision=decision):
-            return {"Approvals with an edit": decision.arguments}
+            # A decision on a sub-agent's call is saved again in each session on its way down.
+            return {"Approvals with an edit": decision.arguments and saved.session == saved.root}
         case r.ToolSettled(result=result, changed_by=changed_by, withheld=withheld):
+            is_denied = result.status is ToolStatus.DENIED
+            is_by_person = saved.record.by is not None
+            is_by_hook = not is_by_person and not saved.record.restricted
             return {
-                "Denials": result.status is ToolStatus.DENIED,
+                "Calls denied by a person": is_denied and is_by_person,
+                "Calls blocked by a hook": is_denied and is_by_hook,
                 "Outcomes reported as unknown": result.status is ToolStatus.UNKNOWN,
                 "Results changed by a hook": changed_by and not withheld,
                 "Results withheld by a hook": withheld,
@@ -170,7 +176,7 @@ def _signs_in(saved: Saved) -> dict[str, object]:
                 "Tool searches": "found_tools" in (result.metadata or {}),
             }
         case r.Cut(reason=reason):
-            return {"Results cleared" if reason == "cleared" else "Results cut": True}
+            return {"Results cleared" if reason == "cleared" else "Messages cut": True}
         case r.RunHalted(reason=reason):
             return {f"Stops at {limit}": limit in reason for limit in _LIMITS}
     return {}

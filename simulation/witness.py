@@ -6,9 +6,10 @@ The verdicts hold these notes against each other and against what the store says
 """
 
 import math
+import traceback
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,6 +19,10 @@ from tallyloop import AgentState, Entry, StateError, Usage, fold, records
 
 if TYPE_CHECKING:
     from simulation.machine.process import Process
+
+
+# A part of a verdict yields these. Each is a guarantee's id, and the rest of a sentence.
+Problems = Iterator[tuple[str, str]]
 
 
 class Violation(NamedTuple):
@@ -50,7 +55,6 @@ class Exchange:
     Attributes:
         offered: The names of the tools that it offered.
         text: The text of the reply.
-        tags: The tags of the reply's calls of the application's tools, in order.
         usage: The final counts, once they have been sent.
         searches: How many web searches were made for it.
         billed: The cost that the reply stated, if it stated one.
@@ -62,7 +66,6 @@ class Exchange:
     process: "Process"
     offered: list[str]
     text: str = ""
-    tags: list[str] = field(default_factory=list)
     usage: Usage | None = None
     searches: int = 0
     billed: Decimal | None = None
@@ -112,6 +115,7 @@ class Witness:
         saved: Every entry that was flushed, in order.
         latest: The last of those for each session.
         opened: The last `CallOpened` for each model call, by the call's id.
+        closed: The ids of the model calls that have a `CallClosed`.
         replies: The `Replied` that made each tool call, by the call's id.
         of_call: The later entries about each tool call, by its id.
         exchanges: The requests by their ids.
@@ -123,6 +127,8 @@ class Witness:
         requeued: The sessions that a client has asked a runner to resume.
         copied: The sessions that a client has tried to fork.
         erasures: The sessions that a client has tried to forget.
+        found_busy: The sessions whose lease a writer has been refused.
+        hurried: The ids of the entries that a task wrote while it was being cancelled.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -132,6 +138,7 @@ class Witness:
         self.saved: list[Saved] = []
         self.latest: dict[str, Saved] = {}
         self.opened: dict[str, Saved] = {}
+        self.closed: set[str] = set()
         self.replies: dict[str, Saved] = {}
         self.of_call: defaultdict[str, list[Saved]] = defaultdict(list)
         self.exchanges: dict[str, Exchange] = {}
@@ -143,6 +150,8 @@ class Witness:
         self.requeued: set[str] = set()
         self.copied: set[str] = set()
         self.erasures: set[str] = set()
+        self.found_busy: set[str] = set()
+        self.hurried: set[str] = set()
         self._scheduler = scheduler
         self._unflushed: list[tuple[Written, Process, float]] = []
         self._numbers: Counter[str] = Counter()
@@ -161,8 +170,14 @@ class Witness:
         self.note(root, f"[{name}] {detail}")
 
     def judge(self, violations: Iterable[Violation]) -> None:
-        """Keep violations. They are not raised, since the code under test would catch them."""
-        self.violations += violations
+        """Keep violations. They are not raised, since the code under test would catch them.
+
+        It would catch the exception of a broken verdict too, so that is kept as a violation.
+        """
+        try:
+            self.violations += violations
+        except Exception:
+            self.violations.append(Violation("Errors", None, traceback.format_exc()))
 
     def records_of(self, call: str, kind: type) -> list:
         """Return the saved records of one kind that are about a tool call."""
@@ -196,6 +211,7 @@ class Witness:
                 self.opened[row.id] = saved
                 subject = row.id
             case records.CallClosed(call=call, closing=closing):
+                self.closed.add(call)
                 subject = f"{call} {closing.status}"
             case records.Replied(message=message):
                 self.replies |= {call.id: saved for call in message.tool_calls}

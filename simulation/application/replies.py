@@ -65,5 +65,4 @@ def _call(world: World, request: Request, exchange: Exchange, name: str) -> tupl
     if world.chance(0.03):
         return name, arguments.removesuffix("}")  # The witness expects no run of this one.
     world.witness.asked[tag] = Asked(name, exchange)
-    exchange.tags.append(tag)
     return name, arguments

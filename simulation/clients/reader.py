@@ -52,7 +52,7 @@ class Reader(Client):
         """Add up to `most` events to `received`, and say whether the session then went quiet."""
         after = received[-1].id if received else None
         if after:
-            self.world.witness.reached["Readers that reconnected"] += 1
+            self.world.witness.reached["Readings resumed from an id"] += 1
         events: list[feed.Event] = []
         try:
             return await self.once(f"read after {after}", partial(self._read, after, most, events))

@@ -56,7 +56,7 @@ class ServedClient(Client):
         if submission.waits_for in ("turn", "decision"):
             witness.count("Inputs queued behind a run", self.session)
         if if_busy == "interrupt" and was_running:
-            witness.count("Inputs that interrupted", self.session)
+            witness.count("Inputs sent to interrupt a run", self.session)
         if world.chance(0.2):
             await world.pause(1.0)
             again = await self.insist(f"submit {key} again", submit)

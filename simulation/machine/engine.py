@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from simulation.machine.scheduler import TICK, settle
 from simulation.verdicts import saves
 from simulation.world import WriteFault
-from tallyloop import StoreError
+from tallyloop import SessionBusy, StoreError
+from tallyloop.loop.cleanup import is_being_cancelled
 from tallyloop.store.engine import Engine, Work
 
 if TYPE_CHECKING:
@@ -16,11 +17,13 @@ if TYPE_CHECKING:
 
 
 class _Job(NamedTuple):
+    session: str
     work: Work
     future: asyncio.Future
     is_write: bool
     flush: bool
     asked_at: float
+    is_hurried: bool
 
 
 class SimulatedEngine(Engine):
@@ -38,7 +41,7 @@ class SimulatedEngine(Engine):
     def read(self, session: str, query: Work) -> Awaitable:
         loop = asyncio.get_running_loop()
         if loop is self._process.loop:
-            return self._submit(query, is_write=False, flush=False)
+            return self._submit(session, query, is_write=False, flush=False)
         # A property that cannot await has started a real thread, and blocks until it has read.
         future = loop.create_future()
         settle(future, query, self._world.disk.db)
@@ -50,11 +53,12 @@ class SimulatedEngine(Engine):
         return await asyncio.to_thread(self._read, query)
 
     def write(self, session: str, work: Work, *, flush: bool = True) -> Awaitable:
-        return self._submit(work, is_write=True, flush=flush)
+        return self._submit(session, work, is_write=True, flush=flush)
 
-    def _submit(self, work: Work, *, is_write: bool, flush: bool) -> asyncio.Future:
+    def _submit(self, session: str, work: Work, *, is_write: bool, flush: bool) -> asyncio.Future:
         loop = self._process.loop
-        job = _Job(work, loop.create_future(), is_write, flush, loop.time())
+        is_hurried = is_being_cancelled()
+        job = _Job(session, work, loop.create_future(), is_write, flush, loop.time(), is_hurried)
         self._jobs.append(job)
         if len(self._jobs) == 1:
             self._schedule_next()
@@ -81,24 +85,31 @@ class SimulatedEngine(Engine):
         return query(self._world.disk.db)
 
     def _write(self, job: _Job) -> Any:
-        fault = self._world.faults.at_write(self._process)
-        try:
-            if fault in (WriteFault.CRASH_BEFORE, WriteFault.FAILS):
-                raise StoreError("Simulated: the write failed.")
-            if fault is WriteFault.RUNS_TWICE:
-                self._commit(job)
-            value = self._commit(job)
-            if fault is WriteFault.LANDS_BUT_FAILS:
-                raise StoreError("Simulated: the commit was not acknowledged.")
-            return value
-        finally:
-            if fault:
-                self._world.faults.strike(fault, self._process)
+        """Commit a job under any fault. A fault that follows a commit spares a refused write."""
+        faults = self._world.faults
+        fault = faults.at_write(self._process)
+        if fault in (WriteFault.CRASH_BEFORE, WriteFault.FAILS):
+            faults.strike(fault, self._process)
+            raise StoreError("Simulated: the write failed.")
+        value = self._commit(job)
+        if fault:
+            faults.strike(fault, self._process)
+        if fault is WriteFault.RUNS_TWICE:
+            return self._commit(job)
+        if fault is WriteFault.LANDS_BUT_FAILS:
+            raise StoreError("Simulated: the commit was not acknowledged.")
+        return value
 
     def _commit(self, job: _Job) -> Any:
         world, process = self._world, self._process
         leases_before = world.leases()
-        value, written = world.disk.write(job.work)
+        try:
+            value, written = world.disk.write(job.work)
+        except SessionBusy:
+            world.witness.found_busy.add(job.session)
+            raise
+        if job.is_hurried:
+            world.witness.hurried.update(each.entry.id for each in written)
         world.witness.judge(saves.of_write(world, process, leases_before, written))
         world.witness.written(written, process, job.asked_at)
         if job.flush:

@@ -86,9 +86,10 @@ class Process:
         finally:
             self._connections.remove(answer)
 
-    def holds(self, session: str) -> bool:
-        """Say whether the disk names one of this process's leases as the session's."""
-        return self.world.leases().get(session, (None, None))[1] in self.engine.leases
+    def held_leases(self) -> dict[str, str]:
+        """Return the leases that this process is using and that the disk has, by their sessions."""
+        leases = self.world.leases().items()
+        return {session: lease for session, (_, lease) in leases if lease in self.engine.leases}
 
     def die(self) -> None:
         """Stop for good, and have another process start a moment later."""

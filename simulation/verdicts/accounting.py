@@ -5,9 +5,19 @@ from collections.abc import Iterator
 from decimal import Decimal
 
 from simulation.application.provider import PRICE
-from simulation.witness import Violation, Witness
+from simulation.witness import Problems, Violation, Witness
 from simulation.world import World
-from tallyloop import Balance, CallRow, CallStatus, Phase, SpendingCap, Totals, UsageSource, records
+from tallyloop import (
+    AgentState,
+    Balance,
+    CallRow,
+    CallStatus,
+    Phase,
+    SpendingCap,
+    Totals,
+    UsageSource,
+    records,
+)
 
 _UNITS_PER_DOLLAR = Decimal(10**10)
 
@@ -27,12 +37,12 @@ def of_cap(cap: SpendingCap, balance: Balance, rows: list[CallRow]) -> Iterator[
     """Judge a cap that all of a case's sessions have shared."""
     spent = _dollars(rows)
     if spent > cap.usd:
-        yield Violation("Caps", None, f"${spent} was spent under a cap of ${cap.usd}.")
+        yield Violation("B2", None, f"${spent} was spent under a cap of ${cap.usd}.")
     if (balance.spent_usd, balance.reserved_usd) != (spent, 0):
-        yield Violation("Caps", None, f"${spent} was spent, but the store says {balance}.")
+        yield Violation("B2", None, f"${spent} was spent, but the store says {balance}.")
 
 
-def _of_row(witness: Witness, row: CallRow) -> Iterator[tuple[str, str]]:
+def _of_row(witness: Witness, row: CallRow) -> Problems:
     exchange = witness.exchanges.get(row.id)
     is_finished = exchange is not None and exchange.is_finished
     usage = exchange.usage if exchange else None
@@ -59,7 +69,7 @@ def _of_row(witness: Witness, row: CallRow) -> Iterator[tuple[str, str]]:
 
 def _of_runs(world: World, rows: list[CallRow]) -> Iterator[Violation]:
     """However often it was resumed, a run has kept its limits and has counted all its calls."""
-    witness, limits = world.witness, world.plan.limits
+    witness = world.witness
     rows_by_run = defaultdict(list)
     for row in rows:
         if row.purpose != "summary" or not witness.opened[row.id].state.idle:
@@ -71,26 +81,30 @@ def _of_runs(world: World, rows: list[CallRow]) -> Iterator[Violation]:
             if type(saved.record) is records.ToolDispatched:
                 batches_by_run[saved.state.run.id].add(saved.record.effect)
     for run, saved in last_states.items():
-        totals, problem = Totals.of(rows_by_run[run]), None
-        tokens = totals.usage.input_tokens + totals.usage.output_tokens
-        sent = sum(row.id in witness.exchanges for row in rows_by_run[run])
-        batches = len(batches_by_run[run])
-        if limits.max_tokens and tokens > limits.max_tokens:
-            problem = f"used {tokens} tokens of {limits.max_tokens}"
-        elif limits.max_cost_usd and _dollars(rows_by_run[run]) > limits.max_cost_usd:
-            problem = f"cost more than ${limits.max_cost_usd}"
-        elif batches > limits.max_rounds:
-            problem = f"ran {batches} batches of tools, and max_rounds is {limits.max_rounds}"
-        elif saved.state.phase is Phase.FINISHED and saved.state.spent.calls < sent:
-            problem = f"counts {saved.state.spent.calls} of the {sent} calls that it sent"
-        if problem:
-            yield Violation("E7", saved.root, f"Run {run} {problem}.")
+        own_rows, batches = rows_by_run[run], len(batches_by_run[run])
+        for guarantee, problem in _of_run(world, saved.state, own_rows, batches):
+            yield Violation(guarantee, saved.root, f"Run {run} {problem}.")
+
+
+def _of_run(world: World, state: AgentState, rows: list[CallRow], batches: int) -> Problems:
+    limits, usage = world.plan.limits, Totals.of(rows).usage
+    tokens = usage.input_tokens + usage.output_tokens
+    sent = sum(row.id in world.witness.exchanges for row in rows)
+    if limits.max_tokens and tokens > limits.max_tokens:
+        yield "B1", f"used {tokens} tokens of {limits.max_tokens}"
+    if limits.max_cost_usd and _dollars(rows) > limits.max_cost_usd:
+        yield "B1", f"cost more than ${limits.max_cost_usd}"
+    if batches > limits.max_rounds:
+        yield "E7", f"ran {batches} batches of tools, and max_rounds is {limits.max_rounds}"
+    if state.phase is Phase.FINISHED and state.spent.calls < sent:
+        yield "E7", f"counts {state.spent.calls} of the {sent} calls that it sent"
 
 
 def _topmost_run(witness: Witness, row: CallRow) -> str:
-    """A sub-agent's session has the id of the tool call that started it."""
+    """Return the id of the run in the topmost session that a call was made for."""
     saved = witness.opened[row.id]
     while saved.session != saved.root:
+        # A sub-agent's session has the id of the tool call that started it.
         saved = witness.replies[saved.session]
     return saved.state.run.id
 

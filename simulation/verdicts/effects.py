@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from simulation.application.content import ALLOWED_LIVE, AWKWARD, EDITED, HOOKED, ruling_on
-from simulation.witness import Effect, Saved, Violation
+from simulation.witness import Effect, Problems, Saved, Violation
 from simulation.world import World
 from tallyloop import ToolCall, ToolStatus, records
 
 if TYPE_CHECKING:
     from simulation.machine.process import Process
-
-Problems = Iterator[tuple[str, str]]
 
 # docs/guides/sessions.md gives this bound on the runs of an idempotent call that keeps being
 # interrupted.
@@ -24,7 +22,7 @@ _SAVING_SECONDS = 1.0
 def of_check(process: "Process", call: ToolCall, session: str) -> Iterator[Violation]:
     """Judge the asking of `before_tool`. A writer that has lost its lease cannot know better."""
     earlier = process.world.witness.of_call[call.id]
-    if earlier and process.holds(session):
+    if earlier and session in process.held_leases():
         yield Violation("H1", earlier[0].root, f"`before_tool` was asked again about {call.id}.")
 
 
@@ -89,7 +87,7 @@ def _of_timing(world: World, effect: Effect, start: Saved) -> Problems:
     is_served = start.root.startswith("served")
     if is_served and draining_since is not None and start.asked_at > draining_since:
         yield "S2", "was started during a drain"
-    if not effect.process.holds(effect.session):
+    if effect.session not in effect.process.held_leases():
         return  # It was frozen after saving the start, and another writer has gone on since.
     if world.witness.records_of(effect.key, records.ToolSettled):
         yield "E2", "ran, though it has a result"

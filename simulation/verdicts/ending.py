@@ -1,14 +1,26 @@
 """What must hold of the store once every client has finished."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from simulation.verdicts import accounting, effects, saves
 from simulation.witness import Violation, Witness
 from simulation.world import World
-from tallyloop import Session, ToolStatus, Totals, audit, forget, records
+from tallyloop import (
+    AssistantMessage,
+    Entry,
+    Message,
+    Session,
+    ToolStatus,
+    Totals,
+    UnknownSession,
+    audit,
+    forget,
+    records,
+)
 from tallyloop.replay import replay
 from tallyloop.reports import what_if
 from tallyloop.runner import Submission
@@ -27,10 +39,12 @@ async def of_store(process: "Process") -> None:
     witness.reached["Sessions with a snapshot"] += snapshots
     witness.judge(effects.of_results(world))
     witness.judge(_of_failures(world))
+    witness.judge(_of_cuts(witness))
 
-    await _open_orphans(process)
+    await _recover_excused_subagents(process)
     roots = [session.id for session in await process.store.sessions(subagents=False)]
-    checks = [_of_ledger(process), _of_tables(process)]
+    witness.judge(_of_listing(witness, roots))
+    checks = [_of_ledger(process), _of_tables(process), _of_journals(process)]
     checks += [_of_session(process, root) for root in roots]
     if world.plan.forgets_all:
         checks.append(_of_forgetting(process, roots))
@@ -63,28 +77,72 @@ async def _of_tables(process: "Process") -> AsyncIterator[Violation]:
         yield Violation("L2", None, "Paging skipped or repeated a session.")
 
 
-async def _open_orphans(process: "Process") -> None:
-    """Recover each sub-agent that a fault struck just as its parent gave it up.
+def _of_listing(witness: Witness, roots: list[str]) -> Iterator[Violation]:
+    """Only the sessions that the store lists are judged further, so none may be missing."""
+    known = {saved.root for saved in witness.latest.values()}
+    known |= {session for session, _ in witness.accepted}
+    for session in sorted(known - witness.erasures - set(roots)):
+        yield Violation("L1", session, "The store does not list it.")
 
-    No run will open such a session again, and its row stays open until something does.
-    """
+
+async def _of_journals(process: "Process") -> AsyncIterator[Violation]:
+    """Judge the journal of every session that the witness has seen, and of every sub-agent."""
+    witness = process.world.witness
+    written = defaultdict(list)
+    for saved in witness.saved:
+        if saved.entry.seq == 1:  # A session that was forgotten may have begun anew.
+            written[saved.session].clear()
+        written[saved.session].append(saved.entry)
+    for session, entries in written.items():
+        root, stored = witness.latest[session].root, []
+        with suppress(UnknownSession):
+            stored = await process.store.entries(session)
+        if stored and stored != entries:
+            yield Violation("E8", root, f"The journal of {session} is not what was written.")
+        elif not stored and root not in witness.erasures:
+            yield Violation("E1", root, f"The journal of {session} is gone.")
+
+
+def _of_cuts(witness: Witness) -> Iterator[Violation]:
+    """Measure each cut text against its original, whatever counts its record gives."""
+    for saved in witness.saved:
+        if type(saved.record) is not records.Cut:
+            continue
+        original = saved.state.history[saved.record.index]
+        # A file that is cut becomes text, and a cleared result becomes a line about it.
+        if saved.record.reason == "cleared" or _has_files(original):
+            continue
+        if len(saved.record.message.text) > len(original.text):
+            place = f"{saved.session}#{saved.entry.seq}"
+            yield Violation("C6", saved.root, f"The cut {place} makes a text longer.")
+
+
+def _has_files(message: Message) -> bool:
+    return not isinstance(message, AssistantMessage) and bool(message.images or message.documents)
+
+
+async def _recover_excused_subagents(process: "Process") -> None:
+    """Open each sub-agent whose row A1 allows to stay open until then. The row must then close."""
     witness = process.world.witness
     for session, saved in list(witness.latest.items()):
-        if saved.state.open_call and saved.process.troubles and _was_given_up(witness, session):
+        if not (saved.state.open_call and saved.process.troubles):
+            continue
+        given_up = list(_entries_giving_up(witness, session))
+        was_hurried = any(entry.id in witness.hurried for entry in given_up)
+        if given_up and (was_hurried or session in witness.found_busy):
             await Session(id=session, store=process.store).abandon()
 
 
-def _was_given_up(witness: Witness, session: str) -> bool:
-    """Say whether the call that runs a sub-agent, or one above it, was closed as unknown."""
-    if session not in witness.replies:
-        return False
-    results = [record.result for record in witness.records_of(session, records.ToolSettled)]
-    waits = witness.records_of(session, records.ToolWaiting)
-    return (
-        any(result.status is ToolStatus.UNKNOWN for result in results)
-        or any(pending.id == session for wait in waits for pending in wait.pending)
-        or _was_given_up(witness, witness.replies[session].session)
-    )
+def _entries_giving_up(witness: Witness, session: str) -> Iterator[Entry]:
+    """Yield the entries that say of a sub-agent's call, or one above it, that it is unknown."""
+    while session in witness.replies:  # A sub-agent's session has the id of its call.
+        for saved in witness.of_call[session]:
+            match saved.record:
+                case records.ToolSettled(result=result) if result.status is ToolStatus.UNKNOWN:
+                    yield saved.entry
+                case records.ToolWaiting(pending=[pending]) if pending.id == session:
+                    yield saved.entry
+        session = witness.replies[session].session
 
 
 async def _of_forgetting(process: "Process", roots: list[str]) -> AsyncIterator[Violation]:
@@ -105,18 +163,12 @@ async def _of_forgetting(process: "Process", roots: list[str]) -> AsyncIterator[
 async def _of_session(process: "Process", session: str) -> AsyncIterator[Violation]:
     world, store = process.world, process.store
     witness = world.witness
-    stored = await store.entries(session)
-    if not stored:
-        if session in witness.latest and session not in witness.erasures:
-            yield Violation("E1", session, "The journal is gone.")
-        return
-    seen = [saved.entry for saved in witness.saved if saved.session == session]
-    if stored != seen[-seen[-1].seq :]:
-        yield Violation("E8", session, "The journal is not what was written.")
-    if not witness.latest[session].state.idle:
-        yield Violation("Ends", session, "Its run has not ended, though its client was told so.")
     for violation in _of_submissions(world, session, await process.runner.submissions(session)):
         yield violation
+    if not await store.entries(session):
+        return
+    if not witness.latest[session].state.idle:
+        yield Violation("Ends", session, "Its run has not ended, though its client was told so.")
 
     noted = len(witness.trace)
     report = await replay(store, session, process.config)

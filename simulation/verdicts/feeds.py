@@ -18,7 +18,7 @@ def of_reading(
     """Judge the events that a reader got, against a reading from the start and the witness."""
     got, expected = _by_stream(received), _by_stream(afresh)
     if session in world.witness.requeued:
-        # Queueing a submission again withdraws its ending, so only a quick reader has had that.
+        # As S3 says, resuming a submission withdraws its ending, which only a quick reader has had.
         standing = [event.key for event in expected["endings"]]
         latest = {event.key: event for event in got["endings"]}
         got["endings"] = [latest.get(key) for key in standing]

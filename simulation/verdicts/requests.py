@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from simulation.application.content import DOMAINS, FILES, RESULT_CAP_TOKENS, SECRET, count_tokens
-from simulation.witness import Saved, Violation, Witness
+from simulation.witness import Problems, Saved, Violation, Witness
 from simulation.world import World
 from tallyloop import AssistantMessage, Request, ToolResult, ToolStatus, UserMessage, build_request
 
 if TYPE_CHECKING:
     from simulation.application.provider import SimulatedModel
-
-Problems = Iterator[tuple[str, str]]
 
 
 def of_request(world: World, model: "SimulatedModel", request: Request) -> Iterator[Violation]:
@@ -71,7 +69,7 @@ def _of_content(model: "SimulatedModel", request: Request) -> Problems:
     if SECRET in text:
         yield "H2", "has the secret"
     tokens = max(count_tokens(text), request.estimated_input_tokens)
-    if model.name == "backup":
+    if model.name == "backup":  # C3 lets a fallback be sent a little more than fits.
         if tokens > model.context_window * 1.1:
             yield "C3", f"has {tokens} tokens, for a fallback's window of {model.context_window}"
     elif tokens + model.max_output_tokens > model.context_window:

@@ -47,7 +47,7 @@ def of_event(world: World, event: Event) -> Iterator[Violation]:
         if event.result not in [record.result for record in saved]:
             yield Violation("E1", root, f"The result of {event.call.id} was announced unsaved.")
     elif type(event) is CallRecorded:
-        if world.disk.rows("SELECT 1 FROM ledger WHERE id = ? AND status = 'open'", event.row.id):
+        if event.row.id not in witness.closed:
             yield Violation("E1", root, f"The end of call {event.row.id} was announced unsaved.")
     elif type(event) is TurnFinished and event.outcome:
         yield from of_outcome(world, session, event.outcome)
@@ -57,9 +57,14 @@ def of_outcome(world: World, session: str, outcome: RunOutcome) -> Iterator[Viol
     """Judge an outcome that a sink or a client has just been given."""
     for saved in reversed(world.witness.saved):
         stored = saved.state.outcome if saved.session == session else None
-        if stored and (stored.stop, stored.text) == (outcome.stop, outcome.text):
+        if stored and _gist(stored) == _gist(outcome):
             return
     yield Violation("E1", session, f"The outcome {outcome.text!r} was announced unsaved.")
+
+
+def _gist(outcome: RunOutcome) -> tuple:
+    """Return what tells an outcome from the others of its session, even if it has no text."""
+    return outcome.stop, outcome.text, outcome.totals.calls, [each.id for each in outcome.pending]
 
 
 def of_decision(world: World, session: str, pending: Pending) -> Iterator[Violation]:
