@@ -1,5 +1,6 @@
 """The stand-ins must not let a wrong script pass."""
 
+import aiohttp
 import pytest
 from support import ask, make_agent
 
@@ -38,3 +39,18 @@ async def test_both_stand_ins_agree_on_what_a_fault_does(serve, fault, after):
     for agent in (make_agent(script), make_agent(serve(script).model())):
         ends.append(((await ask(agent)).text, [(r.status, r.source) for r in agent.events.rows]))
     assert ends[0] == ends[1]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("messages", {"max_tokens": 9, "messages": [{"role": "user", "content": "Hello"}]}),
+        ("responses", {"input": "Hello"}),
+        ("responses", {"input": [{"role": "user", "content": "Hello"}]}),
+    ],
+)
+async def test_the_provider_takes_the_short_forms_that_other_clients_send(serve, path, body):
+    url = f"{serve(['Welcome']).base_url}/{path}"
+    async with aiohttp.request("POST", url, json={"model": "m", "stream": True, **body}) as reply:
+        assert reply.status == 200
+        assert "Welcome" in await reply.text()

@@ -31,7 +31,7 @@ class AnthropicWire(Wire):
         require(messages[0]["role"] == "user", "the first message must be the user's")
         # A reply that paused in a server-side tool is continued by sending it back as it is.
         calls = ("server_tool_use", "mcp_tool_use")
-        paused = any(block["type"] in calls for block in messages[-1]["content"])
+        paused = any(block["type"] in calls for block in _content_blocks(messages[-1]))
         require(messages[-1]["role"] == "user" or paused, "assistant prefill is not supported")
         for tool in self.body.get("tools", ()):
             require_tool_name(tool["name"])
@@ -42,7 +42,7 @@ class AnthropicWire(Wire):
 
     def _check_message(self, message: Json, position: int, pairing: Pairing) -> None:
         require(message["role"] in ("user", "assistant") and message["content"], "bad message")
-        blocks = list(message["content"])
+        blocks = _content_blocks(message)
         while blocks and blocks[0]["type"] == "tool_result":
             pairing.add_result(blocks.pop(0)["tool_use_id"])
         pairing.require_all_answered()
@@ -124,3 +124,10 @@ class VertexClaudeWire(AnthropicWire):
         require("model" not in self.body, "model: Extra inputs are not permitted")
         require(self.body.get("anthropic_version"), "anthropic_version: Field required")
         super().check()
+
+
+def _content_blocks(message: Json) -> list[Json]:
+    """Return a message's blocks. A string is short for one block of text."""
+    if isinstance(message["content"], str):
+        return [{"type": "text", "text": message["content"]}]
+    return list(message["content"])

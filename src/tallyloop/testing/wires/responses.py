@@ -66,10 +66,16 @@ class ResponsesWire(Wire):
         """Return the items of the stored response that the request continues, and then its own."""
         previous = self.body.get("previous_response_id")
         if previous is None:
-            return list(self.body["input"])
+            return self._input_items()
         message = f"Previous response {previous!r} not found."
         require(previous in self.stored, message, "previous_response_not_found")
-        return [*self.stored[previous], *self.body["input"]]
+        return [*self.stored[previous], *self._input_items()]
+
+    def _input_items(self) -> list[Json]:
+        """Return the request's items. A message may lack its type, or be just a user's string."""
+        if isinstance(self.body["input"], str):
+            return [{"type": "message", "role": "user", "content": self.body["input"]}]
+        return [{"type": "message", **item} for item in self.body["input"]]
 
     def frames(self, reply: Reply) -> list[bytes]:
         response_id = f"resp_{self.number}"
