@@ -250,15 +250,7 @@ async def is_large(amount):
     return amount > 100
 
 
-@pytest.mark.parametrize(
-    "predicate",
-    [
-        lambda amount: amount > 100,
-        is_large,
-        lambda amount: amount == 500,
-        lambda amount: amount in ("all", "half"),
-    ],
-)
+@pytest.mark.parametrize("predicate", [lambda amount: amount > 100, is_large])
 async def test_the_log_says_why_a_misspelt_predicate_got_a_dict(db, caplog, predicate):
     @tool(approval=predicate)
     def pay(usd: int) -> str:
@@ -272,11 +264,9 @@ async def test_the_log_says_why_a_misspelt_predicate_got_a_dict(db, caplog, pred
 @pytest.mark.parametrize(
     ("predicate", "warning"),
     [
-        (lambda args: args.get("cent", 0) > 100, "looked for the argument 'cent'"),
-        (lambda args: "sum" in args, "looked for the argument 'sum'"),
         (lambda dryrun: not dryrun, "takes 'dryrun'. Did you mean 'dry_run'?"),
         (lambda cent=0: cent > 100, "takes 'cent'. Did you mean 'cents'?"),
-        (lambda args: args.get("cents") > 900 or args == {}, None),
+        (lambda args: type(args) is not dict or args == "all", None),
         (lambda cents, cent=100: cents > 9 * cent, None),
         (lambda cents: None, None),
     ],

@@ -4,8 +4,6 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable
 from difflib import get_close_matches
-from enum import Enum
-from numbers import Number
 from typing import Any, TypeAlias
 
 from tallyloop.core.contexts import RunContext
@@ -77,10 +75,9 @@ def approval_predicate(
         wanted = names & taken
 
     its_parameters = f"The tool's parameters are: {', '.join(sorted(names)) or '(none)'}."
-    misspellings = _misspellings(taken - names - for_context, names - taken)
-    logged: set[str] = set()
+    doubts = _misspellings(taken - names - for_context, names - taken)
 
-    def call_with_dict(arguments: _Arguments, contexts: dict[str, RunContext]) -> object:
+    def call_with_dict(arguments: dict[str, Any], contexts: dict[str, RunContext]) -> object:
         """Its one other parameter is none of the tool's, so that takes the dict."""
         if parameters[0].name in for_context:
             return function(**{unknown[0]: arguments}, **contexts)
@@ -88,10 +85,9 @@ def approval_predicate(
 
     async def predicate(arguments: dict[str, Any], context: RunContext) -> bool:
         contexts = dict.fromkeys(for_context, context)
-        watched = _Arguments(arguments)
         try:
             if unknown:
-                answer = call_with_dict(watched, contexts)
+                answer = call_with_dict(arguments, contexts)
             else:
                 answer = function(**{name: arguments[name] for name in wanted}, **contexts)
             must_wait = bool(await answer if inspect.isawaitable(answer) else answer)
@@ -104,15 +100,10 @@ def approval_predicate(
                 )
             raise
         if not must_wait:
-            # These only warn, because they may be meant: several tools can share one predicate.
-            doubts = misspellings + [
-                f"It looked for the argument {quoted(key)}, which the tool lacks. {its_parameters}"
-                for key in watched.missed
-            ]
+            # These only warn, once, because they may be meant: several tools can share a predicate.
             for doubt in doubts:
-                if doubt not in logged:
-                    logged.add(doubt)
-                    LOG.warning("The approval function of %r let a call through. %s", tool, doubt)
+                LOG.warning("The approval function of %r let a call through. %s", tool, doubt)
+            doubts.clear()
         return must_wait
 
     return predicate
@@ -125,30 +116,3 @@ def _misspellings(own: set[str], unused: set[str]) -> list[str]:
         for name in sorted(own)
         for similar in get_close_matches(name, unused, n=1, cutoff=_LEAST_LIKENESS)
     ]
-
-
-class _Arguments(dict[str, Any]):
-    """The dict that a predicate gets, which notices when a name seems to have been misspelt.
-
-    Attributes:
-        missed: The keys that were looked for with `get` or `in`, and are not in it.
-    """
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.missed: list[object] = []
-
-    def __contains__(self, key: object) -> bool:
-        is_present = super().__contains__(key)
-        if not is_present:
-            self.missed.append(key)
-        return is_present
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def __eq__(self, other: object) -> bool:
-        # This could never be true, so the predicate must have taken the dict for one argument.
-        if isinstance(other, str | bytes | Number | Enum):
-            raise TypeError(f"The dict of all the arguments was compared with {quoted(other)}.")
-        return super().__eq__(other)
