@@ -1,4 +1,4 @@
-"""A `Session` that one task is opening or closing cannot be used by another meanwhile."""
+"""A task that uses a `Session` while another is opening or closing it does no harm."""
 
 import asyncio
 
@@ -36,8 +36,8 @@ async def ask(session):
 
 
 @pytest.mark.parametrize("use", [ask, hold])
-@pytest.mark.parametrize("step", [(Store, "acquire"), (Reopening, "read"), (Lease, "release")])
-async def test_e6_a_session_is_busy_while_it_opens_and_closes(db, monkeypatch, step, use):
+@pytest.mark.parametrize("step", [(Store, "acquire"), (Reopening, "read")])
+async def test_e6_a_session_is_busy_while_it_opens(db, monkeypatch, step, use):
     model = ScriptedModel(["one", "two", "three"])
     session = Session(model, store=db, id="s")
     await session.ask("first")
@@ -47,7 +47,7 @@ async def test_e6_a_session_is_busy_while_it_opens_and_closes(db, monkeypatch, s
     holding = asyncio.create_task(hold(session))
     await gate.reached.wait()
     try:
-        with pytest.raises(SessionBusy, match="is being opened or closed"):
+        with pytest.raises(SessionBusy, match="`async with`"):
             await use(session)
     finally:
         gate.opened.set()
@@ -56,4 +56,22 @@ async def test_e6_a_session_is_busy_while_it_opens_and_closes(db, monkeypatch, s
     await session.ask("third")
     texts = [message.text for message in session.history]
     assert texts == ["first", "one", "second", "two", "third", "three"]
+    assert (await audit(open_store(db))).ok
+
+
+@pytest.mark.parametrize("use", [ask, hold])
+async def test_e6_a_use_of_a_closing_session_waits_until_it_has_closed(db, monkeypatch, use):
+    session = Session(ScriptedModel(["one", "two"]), store=db, id="s")
+    await session.ask("first")
+
+    gate = Gate(monkeypatch, Lease, "release")
+    holding = asyncio.create_task(hold(session))
+    await gate.reached.wait()
+    using = asyncio.create_task(use(session))
+    finished, _ = await asyncio.wait([using], timeout=0.1)
+    gate.opened.set()
+    await asyncio.gather(holding, using)
+
+    assert not finished
+    assert len(session.history) == (4 if use is ask else 2)
     assert (await audit(open_store(db))).ok

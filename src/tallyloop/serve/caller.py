@@ -146,6 +146,7 @@ class Caller:
             decision.check()
         stored = await self._ids.resolve(session)
         to_make = partial(still_to_make, self._store, stored, decisions)
+        # The routes give at most one decision for a call, so each that is made has been allowed.
         by_call = {decision.call: decision for decision in decisions}
         allowed: set[tuple[str, Wait]] = set()
 

@@ -1,13 +1,13 @@
 """A session's one writer: it takes the lease, recovers the session, and is its agent's `Host`."""
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
     ExitStack,
     asynccontextmanager,
-    contextmanager,
     suppress,
 )
 from functools import partial
@@ -95,7 +95,8 @@ class SessionWriter(Host):
         self._reopening = Reopening(store, id)
         self._lease: Lease | None = None
         self._entered = False
-        self._is_entering_or_leaving = False
+        self._is_entering = False  # Until that is over, the agent's state may be out of date.
+        self._leaving: asyncio.Event | None = None  # It is set once `leave` has let go.
         self._process = os.getpid()  # The last to have opened the session.
         self._operation: Operation | None = None
         # The last operation needed a session that has begun, and failed. If the session is empty,
@@ -162,49 +163,47 @@ class SessionWriter(Host):
     async def enter(self) -> None:
         """Hold the session, with its tools open, until `leave`."""
         self._claim_for_this_process()
-        self._refuse_while_entering_or_leaving()
+        await self._wait_while_leaving()
         if self._entered or self._operation:
             raise SessionBusy(f"Session {self.id} is open already. Use one `async with` for it.")
         self._entered = True
+        self._is_entering = True
         self._discard_if_empty = False
         try:
-            with self._entering_or_leaving():
-                await self._open(create=self.agent.config.model is not None, with_tools=True)
+            await self._open(create=self.agent.config.model is not None, with_tools=True)
         except BaseException:
             self._entered = False
             raise
+        finally:
+            self._is_entering = False
 
     async def leave(self) -> None:
         """Stop any run, let go of the session, and close the models that it opened."""
         if self._is_open_in_parent():
             return
-        with self._entering_or_leaving():
-            try:
-                if self._operation:  # It needs the lease to save what its tools have done.
-                    await self._operation.stop(self.agent.config.cancel_grace)
-            finally:
-                self._entered = False
-                try:
-                    await self._close()
-                finally:
-                    for model in self.own_models:
-                        await model.aclose()
-
-    @contextmanager
-    def _entering_or_leaving(self) -> Iterator[None]:
-        """Keep other tasks out while the state may be stale, or the lease is about to go."""
-        self._is_entering_or_leaving = True
+        leaving = self._leaving = asyncio.Event()
         try:
-            yield
+            await self._stop_and_close()
         finally:
-            self._is_entering_or_leaving = False
+            self._leaving = None
+            leaving.set()
 
-    def _refuse_while_entering_or_leaving(self) -> None:
-        if self._is_entering_or_leaving:
-            raise SessionBusy(
-                f"Session {self.id} is being opened or closed by an `async with` in another task. "
-                "Use it inside that block, or after it."
-            )
+    async def _stop_and_close(self) -> None:
+        try:
+            if self._operation:  # It needs the lease to save what its tools have done.
+                await self._operation.stop(self.agent.config.cancel_grace)
+        finally:
+            self._entered = False
+            try:
+                await self._close()
+            finally:
+                for model in self.own_models:
+                    await model.aclose()
+
+    async def _wait_while_leaving(self) -> None:
+        """Let a `leave` in another task finish, or the two would share a lease that is going."""
+        while self._leaving:
+            await self._leaving.wait()
 
     @asynccontextmanager
     async def exclusive(
@@ -228,7 +227,11 @@ class SessionWriter(Host):
         self._claim_for_this_process()
         if self._operation and self._operation.cancel.cancelled:
             await self._operation.finished.wait()  # It may be a stream whose reader has left.
-        self._refuse_while_entering_or_leaving()
+        await self._wait_while_leaving()
+        if self._is_entering:
+            raise SessionBusy(
+                f"Session {self.id} is being opened by `async with`. Use it inside that block."
+            )
         if self._operation:
             raise SessionBusy(f"Session {self.id} is running already. Await that run first.")
         operation = self._operation = running or Operation()
@@ -254,7 +257,7 @@ class SessionWriter(Host):
                     await self._close()
 
     def _is_open_in_parent(self) -> bool:
-        is_open = self._entered or self._is_entering_or_leaving or self._operation is not None
+        is_open = self._entered or self._operation is not None or self._leaving is not None
         return is_open and self._process != os.getpid()
 
     def _claim_for_this_process(self) -> None:
