@@ -242,6 +242,37 @@ async def test_c2_a_refused_input_can_be_resumed_on_a_larger_model(db):
     assert model.requests[1].messages[0].text == words(5000)
 
 
+async def rewound(session):
+    await session.rewind()
+    return session.id
+
+
+async def forked(session):
+    return (await session.fork(rewind=1)).id
+
+
+@pytest.mark.parametrize("go_back", [rewound, forked])
+@pytest.mark.parametrize("prompt", [None, "next"])
+async def test_c5_going_back_to_a_refused_input_leaves_it_as_the_refusal_did(db, go_back, prompt):
+    session = Session(model_of(["one"], window=1000), store=db)
+    with pytest.raises(ContextOverflow):
+        await session.ask(words(5000))
+    await session.ask("small")
+    model = model_of(["two"], window=100_000)
+    larger = Session(model, store=db, id=await go_back(session))
+    await (larger.ask(prompt) if prompt else larger.resume())
+    assert [m.text for m in model.requests[0].messages] == [prompt or words(5000)]
+
+
+async def test_c2_a_refused_input_that_outlasts_a_truncation_does_not_block_the_next():
+    agent = guarded(model := model_of(["one"], window=1000))
+    with pytest.raises(ContextOverflow):
+        await ask(agent, words(5000))
+    await agent.truncate_history(1)
+    await ask(agent, "next")
+    assert [m.text for m in model.requests[0].messages] == ["next"]
+
+
 async def test_c2_the_gate_shrinks_results_until_the_request_fits():
     agent = guarded(model_of([call("emit", n=950), "done"], window=4000))
     await ask(agent, words(2300))

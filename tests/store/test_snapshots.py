@@ -327,7 +327,7 @@ def test_a_change_to_the_state_raises_the_version_of_snapshots():
     names = sorted(fields(msgspec.inspect.type_info(AgentState), set()))
     fingerprint = hashlib.sha256(" ".join(names).encode()).hexdigest()[:12]
     # An old snapshot would give a new field its default, and not what the fold gives it.
-    assert (snapshots.VERSION, fingerprint) == (7, "e292457a1508")
+    assert (snapshots.VERSION, fingerprint) == (8, "e292457a1508")
 
 
 async def test_damage_to_the_journal_after_a_snapshot_is_still_refused(db):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tallyloop.core.documents import documents_in
 from tallyloop.core.history import History
-from tallyloop.core.messages import Message, UserMessage, Value
+from tallyloop.core.messages import AssistantMessage, Message, UserMessage, Value
 
 
 def is_input(message: Message) -> bool:
@@ -135,18 +135,24 @@ class View(Value, frozen=True):
         A model must always see the newest input whole. An older input has now become the newest,
         so its cut is dropped. So is the compaction, if it reaches past the end of the history or
         has replaced an input that is now the last message. What a history filter left out is seen
-        again, because it chose among messages that are now gone.
+        again, because it chose among messages that are now gone. So is a refused input that is now
+        the newest, until the next input hides it.
         """
         length = len(history)
         hidden = sorted(set(self.hidden) - set(self.filtered))
+        refused = _unanswered_input(history)
+        if refused is not None and refused in hidden:
+            hidden.remove(refused)
+        elif refused != self.refused:
+            refused = None
         newest_input = length  # past the end, if there is no input
         for index in reversed(range(length)):
             if index not in hidden and is_input(history[index]):
                 newest_input = index
                 break
-        ends_with_compacted_input = newest_input == length - 1 and newest_input < self.start
+        awaits_reply = newest_input in (length - 1, refused)
         compaction = self.compaction
-        if self.start > length or ends_with_compacted_input:
+        if self.start > length or (awaits_reply and newest_input < self.start):
             compaction = None
         view = self.without_cuts(range(length, former_length))
         return replace(
@@ -155,7 +161,7 @@ class View(Value, frozen=True):
             hidden=tuple(index for index in hidden if index < length),
             filtered=(),
             filtered_at=0,
-            refused=None,
+            refused=refused,
             opaque_dropped_before=min(self.opaque_dropped_before, length),
         )
 
@@ -167,3 +173,13 @@ class View(Value, frozen=True):
 
         cuts_for = {model: remaining(cuts) for model, cuts in self.cuts_for.items()}
         return replace(self, cuts=remaining(self.cuts), cuts_for=cuts_for)
+
+
+def _unanswered_input(history: History) -> int | None:
+    """Return the index of the newest input, unless a reply follows it."""
+    for index in reversed(range(len(history))):
+        if isinstance(history[index], AssistantMessage):
+            break
+        if is_input(history[index]):
+            return index
+    return None

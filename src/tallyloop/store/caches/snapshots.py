@@ -29,7 +29,7 @@ T = TypeVar("T")
 # The first version of the stored format that has snapshots.
 FIRST_FORMAT = 2
 # Raise this whenever the same journal would fold to another state, as when a field is added.
-VERSION = 7
+VERSION = 8
 
 # In a page's row, the column `page` is the position of its first message. In the head's it is this.
 _HEAD = -1
