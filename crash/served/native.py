@@ -20,11 +20,13 @@ class View:
     Attributes:
         events: All that have come, saved or live.
         last_id: The id of the last.
+        stops: The run and the status of each `run_stopped` that is not a sub-agent's.
     """
 
     def __init__(self) -> None:
         self.events: list[Note] = []
         self.last_id: str | None = None
+        self.stops: set[tuple[str, str]] = set()
         self._runs: dict[str, str] = {}  # by submission
         self._ended: set[str] = set()
 
@@ -33,6 +35,8 @@ class View:
         self.last_id = id or self.last_id
         if event["subagent"]:
             return
+        if event["type"] == "run_stopped":
+            self.stops.add((event["run"], event["status"]))
         if event["type"] == "input":
             self._runs[event["submission"]] = event["run"]
         elif event["type"] in ("run_stopped", "submission_ended") and event["status"] != "paused":
@@ -114,13 +118,17 @@ class Listener(Poster):
             listening.cancel()
 
     async def read_replay(self) -> None:
-        """Read all the events again. No process may be killed meanwhile."""
+        """Read all the events again. No process may be killed meanwhile.
+
+        A run that is cancelled just as it finishes stops twice, so its first stop is not the end.
+        """
         async with self._request(f"/sessions/{self.name}/events") as response:
             await is_served(response)
             async with aclosing(frames(response)) as events:
                 async for id, event in events:
                     self.replay.add(id, event)
-                    if self.replay.has_ended(self._submissions):
+                    has_every_stop = self.replay.stops >= self.view.stops
+                    if has_every_stop and self.replay.has_ended(self._submissions):
                         return
 
     def _repeats(self) -> bool:

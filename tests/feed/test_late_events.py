@@ -1,11 +1,11 @@
-"""Nothing of a tool call is told after the event that says that it has stopped."""
+"""What a reader is told after the event that says that a tool call or a run has stopped."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 
 from tallyloop import Defer, Runner, Session, ToolContext, feed, subagent
-from tallyloop.testing import ScriptedModel, call
+from tallyloop.testing import Reply, ScriptedModel, call
 
 
 async def test_progress_that_comes_just_before_a_pause_does_not_keep_follow_open(db):
@@ -42,3 +42,20 @@ async def test_a_subagent_that_times_out_has_stopped_before_its_call_has_a_resul
     await session.ask("Go.")
     assert session.history[2].status == "unknown"
     assert await session.store.sessions(status="running") == []
+
+
+async def test_a_run_that_is_cancelled_after_its_whole_answer_stops_as_finished_first(db):
+    model = ScriptedModel([Reply("whole", fault="stall", after=-2)])
+    async with Runner(partial(Session, model), store=db) as runner, asyncio.timeout(10):
+        sent = await runner.submit("Go.", session="s")
+        stops = []
+        async with aclosing(runner.events("s")) as events:
+            async for event in events:
+                if type(event) is feed.TextDelta:
+                    await runner.cancel("s")
+                elif type(event) is feed.RunStopped:
+                    stops.append((event.status, event.text))
+                    if event.status == "cancelled":
+                        break
+        assert stops == [("finished", "whole"), ("cancelled", "")]
+        assert (await runner.wait(sent)).status == "cancelled"
