@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 from msgspec.structs import replace
-from support import Events, counting, drop, echo, hang, results
+from support import Events, counting, drop, echo, hang, results, until
 
 from tallyloop import (
     Agent,
@@ -59,6 +59,21 @@ async def test_totals_include_every_session_run_inside_a_tool(db):
     assert len(rows) == 5 and outcome.totals == Totals.of(rows)
     assert all(row.labels == {"tenant": "acme"} for row in rows)
     assert not (await audit(db)).findings
+
+
+async def test_a_call_that_outlasts_its_tool_counts_at_its_estimate(db):
+    stuck, left_running = ScriptedModel([Reply("never", fault="stall")]), []
+
+    async def inner(context: ToolContext) -> str:
+        await Session(costly(), parent=context).ask("go")
+        left_running.append(asyncio.create_task(Session(stuck, parent=context).ask("go")))
+        await until(lambda: stuck.requests)
+        return "started"
+
+    totals = (await lead(db, inner).ask("go")).totals
+    left_running[0].cancel()
+    await asyncio.gather(*left_running, return_exceptions=True)
+    assert (totals.calls, totals.estimated_calls) == (4, 1)
 
 
 async def test_sessions_inside_a_tool_share_the_runs_budget(db):
