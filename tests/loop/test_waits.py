@@ -462,6 +462,25 @@ async def test_the_queue_learns_of_a_rate_limit():
     assert len(model.prompts) == 1
 
 
+async def test_r2_a_queued_request_reserves_nothing_once_a_rate_limit_has_begun(db, monkeypatch):
+    model = Blocking(max_in_flight=1, errors=[rate_limit(HOUR)])
+    model.price = Price(input="1", output="1")
+    reserve, reserved = Lease.reserve, []
+
+    async def counted(lease, call, *amounts):
+        reserved.append(call)
+        return await reserve(lease, call, *amounts)
+
+    monkeypatch.setattr(Lease, "reserve", counted)
+    limits, heard = Limits(max_seconds=600, caps=[SpendingCap("team", usd=100)]), Events()
+    capped = {"store": db, "limits": limits, "labels": {"team": "a"}, "sink": heard}
+    both = asyncio.gather(*(Session(model, **capped).ask("go") for _ in range(2)))
+    await until(lambda: model.prompts and heard.of(RequestDelayed))
+    model.go.set()
+    assert all("must wait" in outcome.limit for outcome in await soon(both))
+    assert len(reserved) == 1
+
+
 async def test_a_parent_and_its_sub_agents_can_share_one_slot(db):
     def script(request):
         if request.messages[-1].text == "go":
