@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from contextlib import asynccontextmanager
+from decimal import Decimal
 
 import msgspec
 import pytest
@@ -464,7 +465,7 @@ async def test_the_queue_learns_of_a_rate_limit():
 
 async def test_r2_a_queued_request_reserves_nothing_once_a_rate_limit_has_begun(db, monkeypatch):
     model = Blocking(max_in_flight=1, errors=[rate_limit(HOUR)])
-    model.price = Price(input="1", output="1")
+    model.cost = lambda *usage: Decimal(1)
     reserve, reserved = Lease.reserve, []
 
     async def counted(lease, call, *amounts):
