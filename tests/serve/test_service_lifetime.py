@@ -77,6 +77,15 @@ async def test_a_signal_ends_idle_streams_so_that_uvicorn_exits(number):
             server.kill()
 
 
+@pytest.mark.parametrize("path", ["/healthz", "/sessions/s/events", "/nowhere"])
+async def test_a_client_cannot_keep_its_connection_to_a_service_that_is_stopping(db, path):
+    app = create_app(Shop(db).runner)
+    async with serving(app) as served:
+        assert "Connection" not in (await served.get("/healthz")).headers
+        app.end_streams()
+        assert (await served.get(path)).headers["Connection"] == "close"
+
+
 async def test_health_fails_while_draining_and_messages_are_still_kept(db):
     async with shop_served(db) as (shop, served):
         assert (await served.get("/healthz")).json == {"status": "ok"}

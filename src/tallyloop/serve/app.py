@@ -18,7 +18,7 @@ from tallyloop.serve import ag_ui, chat_completions, health, native, openapi, pa
 from tallyloop.serve.access import AccessMiddleware
 from tallyloop.serve.authorization import Authorizer, MayDecide
 from tallyloop.serve.identity import Authenticate, Authenticator
-from tallyloop.serve.lifetime import Lifetime
+from tallyloop.serve.lifetime import Lifetime, closing_connection
 from tallyloop.serve.limits import RequestLimits
 from tallyloop.serve.problems import problem_of
 from tallyloop.serve.service import Service
@@ -35,7 +35,11 @@ class App(Starlette):
         self._lifetime = Lifetime(service)
         super().__init__(
             routes=[route for module in _MODULES for route in module.ROUTES],
-            middleware=[*middleware, Middleware(self._once_started)],
+            middleware=[
+                Middleware(self._closing_once_stopped),
+                *middleware,
+                Middleware(self._once_started),
+            ],
             exception_handlers={HTTPException: _refuse},
             lifespan=self.lifespan,
         )
@@ -57,6 +61,14 @@ class App(Starlette):
         Call it in the server's loop if you stop the server in some other way.
         """
         self.state.service.stop()
+
+    def _closing_once_stopped(self, app: ASGIApp) -> ASGIApp:
+        async def close_after(scope: Scope, receive: Receive, send: Send) -> None:
+            if self.state.service.is_stopping and scope.get("http_version") == "1.1":
+                send = closing_connection(send)
+            await app(scope, receive, send)
+
+        return close_after
 
     def _once_started(self, app: ASGIApp) -> ASGIApp:
         async def start_first(scope: Scope, receive: Receive, send: Send) -> None:

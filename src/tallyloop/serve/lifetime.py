@@ -9,6 +9,9 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from types import FrameType
 
+from starlette.datastructures import MutableHeaders
+from starlette.types import Message, Send
+
 from tallyloop import Runner
 from tallyloop.serve.service import Service
 
@@ -76,6 +79,21 @@ class Lifetime:
             has_started.set_exception(error)
         finally:
             self._has_started = None
+
+
+def closing_connection(send: Send) -> Send:
+    """Return a `send` that has the server close the connection after the response.
+
+    uvicorn does not close a connection that it accepts just as it shuts down. A client that kept
+    retrying on that one would never reach the next process, and this one would never exit.
+    """
+
+    async def with_header(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message)["Connection"] = "close"
+        await send(message)
+
+    return with_header
 
 
 @contextmanager
