@@ -30,7 +30,7 @@ from tallyloop.core.rounds import Round
 from tallyloop.core.state import AgentState, Slot, answer_so_far
 from tallyloop.core.text import excerpt
 from tallyloop.core.usage import CallStatus, Closing, Usage, UsageSource
-from tallyloop.core.view import is_input
+from tallyloop.core.view import is_input, unanswered_input
 from tallyloop.core.waiting import Decision, Pending, Wait
 
 # This is a user message because recent models refuse a history that ends with their own words.
@@ -338,13 +338,10 @@ def refusal_of_input(state: AgentState) -> list[r.Record]:
 
     An input that was too large to get any reply must not block the next one.
     """
-    for index in reversed(range(state.view.start, len(state.history))):
-        message = state.history[index]
-        if is_input(message):
-            return [] if index in state.view.hidden else [r.InputRefused(index)]
-        if isinstance(message, AssistantMessage):
-            break
-    return []
+    index = unanswered_input(state.history, state.view.start)
+    if index is None or index in state.view.hidden:
+        return []
+    return [r.InputRefused(index)]
 
 
 def close_open_call(state: AgentState, cost: int | None = None) -> list[r.Record]:

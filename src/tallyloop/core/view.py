@@ -140,7 +140,7 @@ class View(Value, frozen=True):
         """
         length = len(history)
         hidden = sorted(set(self.hidden) - set(self.filtered))
-        refused = _unanswered_input(history)
+        refused = unanswered_input(history)
         if refused is not None and refused in hidden:
             hidden.remove(refused)
         elif refused != self.refused:
@@ -175,9 +175,9 @@ class View(Value, frozen=True):
         return replace(self, cuts=remaining(self.cuts), cuts_for=cuts_for)
 
 
-def _unanswered_input(history: History) -> int | None:
-    """Return the index of the newest input, unless a reply follows it."""
-    for index in reversed(range(len(history))):
+def unanswered_input(history: History, start: int = 0) -> int | None:
+    """Return the index of the newest input from `start` on, unless a reply follows it."""
+    for index in reversed(range(start, len(history))):
         if isinstance(history[index], AssistantMessage):
             break
         if is_input(history[index]):
