@@ -63,7 +63,8 @@ async def leave_out_charts(context):
 
 async def poll_now(page):
     """Has the page ask for changes at once, as it does when its tab comes to the front."""
-    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    # The page's own poll may be reloading it. A locator waits for that, and `evaluate` would raise.
+    await page.locator("html").dispatch_event("visibilitychange")
 
 
 def figure(page, name):

@@ -84,6 +84,8 @@ async def test_an_update_keeps_what_is_typed_and_puts_no_other_button_under_the_
         await session.deny(second)
         await poll_now(page)
         await expect(page.locator(".waiting-call")).to_have_count(2)
+        # The page's own poll may have come during the denial. The buttons then move once more.
+        await expect(page.get_by_text("A process has the session open")).to_have_count(0)
         await button(page, "Approve").last.evaluate(
             "button => Promise.all(button.getAnimations().map(each => each.finished))"
         )

@@ -45,6 +45,7 @@ async def test_after_back_the_menus_agree_with_the_figures_and_the_export(browse
 
         async def agree(label, count):
             await expect(listed(page)).to_have_count(count)
+            await page.wait_for_load_state()  # Back and Forward need the new page's script.
             await expect(menu).to_have_value(label)
             async with page.expect_download() as download:
                 await page.get_by_role("link", name="Export CSV").click()
@@ -104,6 +105,7 @@ async def test_the_range_outlasts_a_change_of_zone_and_a_bad_date_can_be_mended(
     async with visiting(browser, db, "/sessions?range=all&order=cost", statuses=[400]) as page:
 
         async def apply(label, text):
+            await page.wait_for_load_state()  # The script keeps empty fields out of the URL.
             await page.get_by_label(label, exact=True).fill(text)
             await page.get_by_role("button", name="Apply").click()
 
