@@ -3,9 +3,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import pytest
 import pytest_asyncio
@@ -58,6 +61,9 @@ FULL_MODULES = {
     "test_local.py",
     "test_local_chat_page.py",
 }
+# Tests have spending caps on the real clock in these zones, and a cap starts afresh at midnight.
+ZONES_OF_CAPS = ("UTC", "Asia/Tokyo")
+SECONDS_KEPT_CLEAR_OF_MIDNIGHT = 20
 
 
 def pytest_addoption(parser):
@@ -85,6 +91,17 @@ def pytest_fixture_setup(fixturedef, request):
     """Catches a test that asks for such a fixture while it runs, which collection cannot see."""
     if request.config.getoption("--quick") and fixturedef.argname in FULL_FIXTURES:
         pytest.fail(f"This test uses the fixture `{fixturedef.argname}`, so mark it `full`.")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # so that the wait is outside the test's time limit
+def pytest_runtest_protocol():
+    """Holds back a test that would begin just before midnight, until the new day has begun."""
+    for zone in ZONES_OF_CAPS:
+        now = datetime.now(ZoneInfo(zone))
+        seconds_left = 24 * 3600 - (now.hour * 3600 + now.minute * 60 + now.second)
+        if seconds_left <= SECONDS_KEPT_CLEAR_OF_MIDNIGHT:
+            time.sleep(seconds_left)
+    return (yield)
 
 
 def is_full_module(path):
@@ -119,16 +136,23 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "temporal.toml"))
 
 
-@pytest.fixture(autouse=True)
-def short_collections(request):
+@pytest.fixture
+def short_collections():
     """Keeps the garbage collector away from all that earlier tests left, while Temporal is in use.
 
     A pass over that can take seconds on a busy machine, which Temporal takes for a deadlock. Other
     tests need the whole heap: Hypothesis, for one, asks the collector what refers to an object.
     """
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def short_collections_for_temporal(request):
+    """A test that asks for `temporal` only while it runs must ask for `short_collections` too."""
     if "temporal" in request.fixturenames:
-        gc.freeze()
-        request.addfinalizer(gc.unfreeze)
+        request.getfixturevalue("short_collections")
 
 
 @pytest.fixture

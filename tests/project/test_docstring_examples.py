@@ -168,6 +168,7 @@ def with_our_servers(code, request):
     if POSTGRESQL in code:
         code = code.replace(POSTGRESQL, request.getfixturevalue("pg_url"))
     if "connect(" in code:
+        request.getfixturevalue("short_collections")
         address = request.getfixturevalue("temporal").address
         code = re.sub(r"connect\(.*?\)", f"connect({address!r})", code)
     return code.replace("port=8000", "port=0")
