@@ -5,7 +5,7 @@ import sys
 import time
 from functools import partial
 
-from tallyloop import Runner, StateError, UserMessage, open_store
+from tallyloop import Runner, Session, StateError, UserMessage, open_store
 from tallyloop.cli.decisions import Decision
 from tallyloop.cli.exit_codes import EXIT_BLOCKED, EXIT_DONE, EXIT_FAILED, EXIT_INTERRUPTED
 from tallyloop.cli.flags import QueueFlags
@@ -79,7 +79,7 @@ class QueueClient:
             if decision is None:
                 submission = await queue.resume(session_id)
             else:
-                submission = await queue.decide(session_id, decision)
+                submission = await queue.decide(session_id, partial(_hold_and_decide, decision))
             return await self._wait_and_report(queue, submission)
 
     async def cancel(self, session_id: str, key: str | None) -> None:
@@ -164,6 +164,12 @@ class QueueClient:
         elif reason := STOP_REASONS.get(outcome.stop):
             write_warning(reason)
         return exit_code(outcome)
+
+
+async def _hold_and_decide(decision: Decision, session: Session) -> None:
+    """Hold the session, so that the decision chooses among the calls that wait at that moment."""
+    async with session:
+        await decision(session)
 
 
 async def _is_unserved(queue: Scheduler, submission: Submission) -> bool:

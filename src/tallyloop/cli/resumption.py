@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tallyloop import ConfigError, Session, Store, open_store
+from tallyloop import AgentState, ConfigError, Session, Store, open_store
 from tallyloop.cli.decisions import Decision
 from tallyloop.cli.exit_codes import EXIT_DONE
 from tallyloop.cli.flags import (
@@ -103,10 +103,20 @@ def decide_and_resume(
 
 
 async def _decide_only(store: Store, session_id: str, decision: Decision, as_json: bool) -> None:
+    from tallyloop.runner import retry_while_busy
+
+    async def record() -> AgentState:
+        async with Session(None, id=session_id, store=store) as session:
+            await decision(session)
+            return session.agent.state
+
     await refuse_subagent(store, session_id)
-    async with Session(None, id=session_id, store=store) as session:
-        await decision(session)
-        state = session.agent.state
+    if await store.pending(session_id):
+        # A worker holds the session while it runs a call that was approved earlier.
+        state = await retry_while_busy(record)
+    else:
+        # Waiting could only lead to a decision on a later call, which nobody has seen.
+        state = await record()
     still_waiting = state.pending
     if as_json:
         write_json({"session": session_id, "pending": pending_json(still_waiting)}, sys.stdout)
