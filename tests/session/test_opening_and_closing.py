@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tallyloop import Session, SessionBusy, audit, open_store
+from tallyloop import Session, SessionBusy, Toolbox, UserMessage, audit, open_store
 from tallyloop.session.reopening import Reopening
 from tallyloop.store.store import Lease, Store
 from tallyloop.testing import ScriptedModel
@@ -74,4 +74,18 @@ async def test_e6_a_use_of_a_closing_session_waits_until_it_has_closed(db, monke
 
     assert not finished
     assert len(session.history) == (4 if use is ask else 2)
+    assert (await audit(open_store(db))).ok
+
+
+@pytest.mark.parametrize("run", [lambda work: work, asyncio.create_task], ids=["itself", "task"])
+async def test_tools_may_use_their_session_as_it_closes_them(db, run):
+    class Sandbox(Toolbox):
+        async def __aexit__(self, *exception):
+            await run(session.add(UserMessage("The sandbox is gone.")))
+
+    session = Session(ScriptedModel(["one"]), tools=Sandbox([]), store=db, id="s")
+    async with session:
+        await session.ask("first")
+
+    assert [message.text for message in session.history] == ["first", "one", "The sandbox is gone."]
     assert (await audit(open_store(db))).ok

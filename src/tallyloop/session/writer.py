@@ -10,6 +10,7 @@ from contextlib import (
     asynccontextmanager,
     suppress,
 )
+from contextvars import ContextVar
 from functools import partial
 
 from tallyloop.config.agent_config import AgentConfig
@@ -55,6 +56,10 @@ from tallyloop.store.store import Lease, Store, engine_of
 
 _NO_ENTRY = ""  # The head of a journal is the id of its last entry. This is an empty one's.
 
+# The last `leave` that this task, or one that started it, has begun. Code that `leave` itself runs,
+# such as a tool's clean-up, must not wait for it.
+_INSIDE_LEAVE: ContextVar[asyncio.Event | None] = ContextVar("inside_leave", default=None)
+
 
 class NothingStored(UnknownSession, StateError):
     """An operation needs a session that has begun, and the store has none of that id."""
@@ -96,7 +101,7 @@ class SessionWriter(Host):
         self._lease: Lease | None = None
         self._entered = False
         self._is_entering = False  # Until that is over, the agent's state may be out of date.
-        self._leaving: asyncio.Event | None = None  # It is set once `leave` has let go.
+        self._leaving: asyncio.Event | None = None  # While `leave` runs, this signals its end.
         self._process = os.getpid()  # The last to have opened the session.
         self._operation: Operation | None = None
         # The last operation needed a session that has begun, and failed. If the session is empty,
@@ -182,6 +187,7 @@ class SessionWriter(Host):
         if self._is_open_in_parent():
             return
         leaving = self._leaving = asyncio.Event()
+        _INSIDE_LEAVE.set(leaving)
         try:
             await self._stop_and_close()
         finally:
@@ -202,7 +208,7 @@ class SessionWriter(Host):
 
     async def _wait_while_leaving(self) -> None:
         """Let a `leave` in another task finish, or the two would share a lease that is going."""
-        while self._leaving:
+        while self._leaving and self._leaving is not _INSIDE_LEAVE.get():
             await self._leaving.wait()
 
     @asynccontextmanager
