@@ -133,10 +133,10 @@ class View(Value, frozen=True):
         """Return the view of a history that has been shortened from `former_length` messages.
 
         A model must always see the newest input whole. An older input has now become the newest,
-        so its cut is dropped. So is the compaction, if it reaches past the end of the history or
-        has replaced an input that is now the last message. What a history filter left out is seen
-        again, because it chose among messages that are now gone. So is a refused input that is now
-        the newest, until the next input hides it.
+        so its cut is dropped. The compaction is dropped too, if it reaches past the end of the
+        history or has replaced an input that now awaits its reply. What a history filter left out
+        is seen again, because it chose among messages that are now gone. A refused input that is
+        now the newest is also seen again, until the next input hides it.
         """
         length = len(history)
         hidden = sorted(set(self.hidden) - set(self.filtered))
