@@ -89,3 +89,37 @@ async def test_tools_may_use_their_session_as_it_closes_them(db, run):
 
     assert [message.text for message in session.history] == ["first", "one", "The sandbox is gone."]
     assert (await audit(open_store(db))).ok
+
+
+async def test_tools_may_use_their_session_after_closing_another(db):
+    class Sandbox(Toolbox):
+        async def __aexit__(self, *exception):
+            async with Session(ScriptedModel(["noted"]), store=db, id="log") as log:
+                await log.ask("A sandbox is closing.")
+            await session.add(UserMessage("The sandbox is gone."))
+
+    session = Session(ScriptedModel(["one"]), tools=Sandbox([]), store=db, id="s")
+    async with asyncio.timeout(20), session:
+        await session.ask("first")
+
+    assert session.history[-1].text == "The sandbox is gone."
+
+
+async def test_tools_may_wait_for_an_earlier_task_that_uses_their_session(db):
+    closing = asyncio.Event()
+
+    async def watch():
+        await closing.wait()
+        await session.add(UserMessage("The sandbox is gone."))
+
+    class Sandbox(Toolbox):
+        async def __aexit__(self, *exception):
+            closing.set()
+            await watcher
+
+    watcher = asyncio.create_task(watch())
+    session = Session(ScriptedModel(["one"]), tools=Sandbox([]), store=db, id="s")
+    async with asyncio.timeout(20), session:
+        await session.ask("first")
+
+    assert session.history[-1].text == "The sandbox is gone."

@@ -10,7 +10,6 @@ from contextlib import (
     asynccontextmanager,
     suppress,
 )
-from contextvars import ContextVar
 from functools import partial
 
 from tallyloop.config.agent_config import AgentConfig
@@ -56,10 +55,6 @@ from tallyloop.store.store import Lease, Store, engine_of
 
 _NO_ENTRY = ""  # The head of a journal is the id of its last entry. This is an empty one's.
 
-# The last `leave` that this task, or one that started it, has begun. Code that `leave` itself runs,
-# such as a tool's clean-up, must not wait for it.
-_INSIDE_LEAVE: ContextVar[asyncio.Event | None] = ContextVar("inside_leave", default=None)
-
 
 class NothingStored(UnknownSession, StateError):
     """An operation needs a session that has begun, and the store has none of that id."""
@@ -101,7 +96,7 @@ class SessionWriter(Host):
         self._lease: Lease | None = None
         self._entered = False
         self._is_entering = False  # Until that is over, the agent's state may be out of date.
-        self._leaving: asyncio.Event | None = None  # While `leave` runs, this signals its end.
+        self._leaving: asyncio.Event | None = None  # Is set once `leave` has released the lease.
         self._process = os.getpid()  # The last to have opened the session.
         self._operation: Operation | None = None
         # The last operation needed a session that has begun, and failed. If the session is empty,
@@ -186,29 +181,37 @@ class SessionWriter(Host):
         """Stop any run, let go of the session, and close the models that it opened."""
         if self._is_open_in_parent():
             return
-        leaving = self._leaving = asyncio.Event()
-        _INSIDE_LEAVE.set(leaving)
         try:
-            await self._stop_and_close()
+            await self._stop_and_release()
         finally:
-            self._leaving = None
-            leaving.set()
+            try:
+                await self._close_tools()
+            finally:
+                await self._close_own_models()
 
-    async def _stop_and_close(self) -> None:
+    async def _stop_and_release(self) -> None:
+        """Other tasks wait for this, but not for the tools, whose clean-up may use the session."""
+        leaving = self._leaving = asyncio.Event()
         try:
             if self._operation:  # It needs the lease to save what its tools have done.
                 await self._operation.stop(self.agent.config.cancel_grace)
         finally:
             self._entered = False
             try:
-                await self._close()
+                await self._release()
             finally:
-                for model in self.own_models:
-                    await model.aclose()
+                self._leaving = None
+                leaving.set()
+
+    async def _close_own_models(self) -> None:
+        for model in self.own_models:
+            if self._entered or self._operation:
+                return  # Another task has taken up the session since, and needs them.
+            await model.aclose()
 
     async def _wait_while_leaving(self) -> None:
-        """Let a `leave` in another task finish, or the two would share a lease that is going."""
-        while self._leaving and self._leaving is not _INSIDE_LEAVE.get():
+        """Let a `leave` in another task release its lease, or the two would share it."""
+        while self._leaving:
             await self._leaving.wait()
 
     @asynccontextmanager
@@ -316,6 +319,18 @@ class SessionWriter(Host):
             raise
 
     async def _close(self, *, save: bool = True) -> None:
+        if self._lease is None:
+            return
+        try:
+            await self._release(save=save)
+        finally:
+            await self._close_tools()
+
+    async def _close_tools(self) -> None:
+        # A use of the session that begins meanwhile gets an empty stack for its own tools.
+        await self._open_tools.pop_all().aclose()
+
+    async def _release(self, *, save: bool = True) -> None:
         """Save what is unsaved, leave the session cheap to open again, and release the lease."""
         lease = self._lease
         if lease is None:
@@ -332,8 +347,7 @@ class SessionWriter(Host):
                 self._remember(lease)
         finally:
             self._lease = None
-            async with self._open_tools:
-                await lease.release()
+            await lease.release()
 
     # Leaving the session cheap to open again
 
