@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from decision_rig import run_in_process
 
-from tallyloop import Runner, Session, SessionBusy, tool
+from tallyloop import Runner, Session, SessionBusy, subagent, tool
 from tallyloop.store import Store
 from tallyloop.testing import Reply, ScriptedModel, call
 
@@ -37,7 +37,8 @@ class Till:
         @tool(client=True)
         async def locate() -> str: ...
 
-        self.make = partial(Session, ScriptedModel(list(replies)), tools=[count, pay, locate])
+        self.tools = [count, pay, locate]
+        self.make = partial(Session, ScriptedModel(list(replies)), tools=self.tools)
 
     def finish_counting_once_a_rival_is_refused(self, monkeypatch):
         loop, acquire = asyncio.get_running_loop(), Store.acquire
@@ -82,14 +83,31 @@ async def test_a_decision_that_only_records_does_not_wait_for_calls_to_come(db, 
     assert till.paid == []
 
 
-@pytest.mark.parametrize("verb", ["approve", "deny"])
-async def test_a_decision_that_has_waited_still_needs_all_for_two_calls(db, monkeypatch, verb):
-    payments = Reply(calls=[call("pay", cents=1), call("pay", cents=2)])
-    till = Till(call("count"), payments, "Done.")
+@pytest.mark.parametrize("words", ["approve", "approve --all", "approve --set cents=2", "deny"])
+async def test_a_decision_that_has_waited_leaves_a_later_call_alone(db, monkeypatch, words):
+    till = Till(call("count"), call("pay", cents=1), "Done.")
     async with Runner(till.make, store=db) as runner:
         await runner.submit("Go.", session="s")
         await till.counting.wait()
         till.finish_counting_once_a_rival_is_refused(monkeypatch)
-        assert "give --all" in await run_in_process(f"tallyloop {verb} s --db {db}", code=2)
+        assert "Name those" in await run_in_process(f"tallyloop {words} s --db {db}", code=2)
+        assert len(await runner.store.pending("s")) == 1
+    assert till.paid == []
+
+
+@pytest.mark.parametrize("flag", ["", "--no-resume"])
+async def test_a_decision_that_has_waited_leaves_a_sub_agents_call_alone(db, monkeypatch, flag):
+    till = Till(count_needs_approval=True)
+    replies = [call("count"), call("pay", cents=99_999), "Paid."]
+    clerk = subagent(ScriptedModel(replies), name="clerk", description="Pays.", tools=till.tools)
+    model = ScriptedModel([Reply(calls=[call("clerk", task="Go."), call("pay", cents=1)]), "Done."])
+    async with Runner(partial(Session, model, tools=[clerk, *till.tools]), store=db) as runner:
+        await runner.wait(await runner.submit("Go.", session="s"))
+        (count,) = [each for each in await runner.store.pending("s") if each.call.name == "count"]
+        await runner.approve("s", count.id)
+        await till.counting.wait()
+        till.finish_counting_once_a_rival_is_refused(monkeypatch)
+        said = await run_in_process(f"tallyloop approve s --all --db {db} {flag}", code=2)
+        assert "99999" in said
         assert len(await runner.store.pending("s")) == 2
     assert till.paid == []

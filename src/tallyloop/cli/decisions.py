@@ -100,6 +100,25 @@ def supplied_result(call_id: str, result: str, *, error: bool, by: str | None = 
     return supply
 
 
+def unless_new_calls_wait(decision: Decision, seen: Sequence[Pending]) -> Decision:
+    """Return `decision`, made to fail if a call that is not in `seen` now waits for approval.
+
+    A decision that names no call may have waited for a worker, whose run went on meanwhile.
+    """
+    seen_ids = {pending.id for pending in seen}
+
+    async def decide(session: Session) -> None:
+        waiting = session.agent.state.pending
+        if any(pending.wait is Wait.APPROVAL and pending.id not in seen_ids for pending in waiting):
+            raise ConfigError(
+                "More calls have begun to wait since this command started, so nothing was decided. "
+                "Name those that you mean.\n" + "\n".join(map(describe_pending, waiting))
+            )
+        await decision(session)
+
+    return decide
+
+
 def _choose(
     session: Session, call_ids: Sequence[str], all_calls: bool, kinds: Sequence[Wait]
 ) -> Sequence[str]:

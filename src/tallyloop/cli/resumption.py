@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from tallyloop import AgentState, ConfigError, Session, Store, open_store
-from tallyloop.cli.decisions import Decision
+from tallyloop.cli.decisions import Decision, unless_new_calls_wait
 from tallyloop.cli.exit_codes import EXIT_DONE
 from tallyloop.cli.flags import (
     AgentFlags,
@@ -71,6 +71,7 @@ def decide_and_resume(
     decision: Decision,
     session_id: str,
     *,
+    names_calls: bool = True,
     by: str | None,
     no_resume: bool,
     queue: QueueFlags,
@@ -79,6 +80,9 @@ def decide_and_resume(
     **flags: Any,
 ) -> int:
     """Record a decision, go on with the run unless `no_resume`, and return the exit code."""
+    if not names_calls and not any_given(flags):  # With a run's options, a decision never waits.
+        seen = asyncio.run(open_store(db).pending(session_id))
+        decision = unless_new_calls_wait(decision, seen)
     if no_resume:
         if any_given(flags):
             raise click.UsageError("With --no-resume nothing runs, so leave out the run's options.")
@@ -115,7 +119,7 @@ async def _decide_only(store: Store, session_id: str, decision: Decision, as_jso
         # A worker holds the session while it runs a call that was approved earlier.
         state = await retry_while_busy(record)
     else:
-        # Waiting could only lead to a decision on a later call, which nobody has seen.
+        # There is nothing to decide on, and so no reason to wait.
         state = await record()
     still_waiting = state.pending
     if as_json:

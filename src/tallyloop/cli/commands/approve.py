@@ -40,11 +40,12 @@ def approve(
 ) -> None:
     """Let waiting calls run, then resume. If only one waits, it need not be named."""
     if arguments is None and not changes:
-        sys.exit(decide_and_resume(approval(calls, all_calls, options["by"]), session, **options))
+        decision = approval(calls, all_calls, options["by"])
+        sys.exit(decide_and_resume(decision, session, names_calls=bool(calls), **options))
     if arguments is not None and changes:
         raise click.UsageError("--arguments replaces them all and --set changes some. Give one.")
     if all_calls or len(calls) > 1:
         raise click.UsageError("--arguments and --set are for one call. Name that call alone.")
     whole = None if arguments is None else parse_arguments(read_text(arguments, "JSON"))
     decision = edited_approval(calls[0] if calls else None, whole, dict(changes), options["by"])
-    sys.exit(decide_and_resume(decision, session, **options))
+    sys.exit(decide_and_resume(decision, session, names_calls=bool(calls), **options))

@@ -22,4 +22,4 @@ def deny(
 ) -> None:
     """Refuse waiting calls, then resume. If only one waits, it need not be named."""
     decision = denial(calls, all_calls, read_text(reason, "reason"), options["by"])
-    sys.exit(decide_and_resume(decision, session, **options))
+    sys.exit(decide_and_resume(decision, session, names_calls=bool(calls), **options))
