@@ -1,7 +1,8 @@
 """What every page does in a browser: its filter bar, its live updates and the reader's place."""
 
+import asyncio
 import re
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from dashboard_rig import IN_BROWSER, PHONE, browsing, figure, poll_now, visiting
 from dashboard_runs import illustrated, running_elsewhere
@@ -38,6 +39,20 @@ async def update(page, change):
     await page.evaluate("updated.then(() => 0)")
 
 
+@asynccontextmanager
+async def script_held_back(page):
+    """Keeps the script from any page that loads within the block, as a slow network does."""
+    released = asyncio.Event()
+
+    async def hold(route):
+        await released.wait()
+        await route.continue_()
+
+    await page.route("**/static/page.js", hold)
+    yield
+    released.set()
+
+
 async def test_after_back_the_menus_agree_with_the_figures_and_the_export(browser, shown_db):
     await customers(shown_db, "acme", "zeta")
     async with visiting(browser, shown_db, "/sessions?order=cost") as page:
@@ -45,7 +60,6 @@ async def test_after_back_the_menus_agree_with_the_figures_and_the_export(browse
 
         async def agree(label, count):
             await expect(listed(page)).to_have_count(count)
-            await page.wait_for_load_state()  # Back and Forward need the new page's script.
             await expect(menu).to_have_value(label)
             async with page.expect_download() as download:
                 await page.get_by_role("link", name="Export CSV").click()
@@ -60,6 +74,32 @@ async def test_after_back_the_menus_agree_with_the_figures_and_the_export(browse
         await agree("", 2)
         await page.go_forward()
         await agree("customer=acme", 1)
+
+
+async def test_forward_is_followed_even_before_the_script_has_loaded(browser, db):
+    await customers(db, "acme", "zeta")
+    async with visiting(browser, db, "/sessions") as page:
+        menu = page.get_by_label("Label", exact=True)
+        await menu.select_option("customer=acme")
+        await expect(listed(page)).to_have_count(1)
+        async with script_held_back(page):
+            await page.evaluate("history.back()")
+            await expect(listed(page)).to_have_count(2)
+            await page.evaluate("history.forward()")
+            await expect(page).to_have_url(re.compile("acme"))
+        await expect(listed(page)).to_have_count(1)
+        await expect(menu).to_have_value("customer=acme")
+
+
+async def test_a_choice_made_before_the_script_has_loaded_is_applied(browser, db):
+    await customers(db, "acme", "zeta")
+    async with visiting(browser, db, "/") as page:
+        async with script_held_back(page):
+            await page.goto("/sessions", wait_until="commit")
+            await expect(listed(page)).to_have_count(2)
+            await page.get_by_label("Label", exact=True).select_option("customer=acme")
+        await expect(listed(page)).to_have_count(1)
+        await expect(page).to_have_url(re.compile("acme"))
 
 
 async def test_without_scripts_too_back_leaves_no_choice_in_a_menu(browser, db):

@@ -14,7 +14,9 @@ const FAILURES = { 401: "Sign in again", 503: "The store cannot be read" };
 
 const main = document.querySelector("main");
 const button = document.getElementById("live");
-let shownQuery = location.search;
+// This is the query that the page was fetched with. Back or Forward may have changed the address
+// before this script was loaded.
+let shownQuery = new URL(performance.getEntriesByType("navigation")[0].name).search;
 let refreshedAt = Date.now();
 let isPaused = false;
 let failure = "";
@@ -26,7 +28,7 @@ export async function drawCharts() {
   if (document.querySelector(".chart")) await (await import("./charts.js")).drawAll();
 }
 
-function isEdited(field) {
+export function isEdited(field) {
   if (field.matches("select")) {
     const served = [...field.options].findLastIndex((option) => option.defaultSelected);
     return field.selectedIndex !== Math.max(served, 0);
@@ -146,7 +148,11 @@ export async function follow() {
   }
   document.addEventListener("visibilitychange", () => wake());
   // Back has led to other filters than those shown. A link within the page changes only the hash.
-  addEventListener("popstate", () => location.search !== shownQuery && location.reload());
+  const followAddress = () => {
+    if (location.search !== shownQuery) location.reload();
+  };
+  addEventListener("popstate", followAddress);
+  followAddress();
 
   for (let took = 0; ; ) {
     showState();

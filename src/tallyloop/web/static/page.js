@@ -1,18 +1,20 @@
 // Adds live updates, charts and a few conveniences. Apart from the charts, every page is complete
 // without this script.
 
-import { drawCharts, follow, hasUnsentEdits, showFilters } from "./live.js";
+import { drawCharts, follow, hasUnsentEdits, isEdited, showFilters } from "./live.js";
 import { keepPlace } from "./place.js";
 
 const isLive = "pulse" in document.querySelector("main").dataset;
 
 // Filters apply as they change. That is done in place, because an arrow key changes a closed menu,
 // and loading a page would take the focus from it.
-document.addEventListener("change", ({ target }) => {
-  if (!target.matches("#filters select")) return;
+function applyFilters(form) {
   // An update in place would overwrite what is typed in another form.
-  if (isLive && !hasUnsentEdits()) showFilters(target.form);
-  else target.form.requestSubmit();
+  if (isLive && !hasUnsentEdits()) showFilters(form);
+  else form.requestSubmit();
+}
+document.addEventListener("change", ({ target }) => {
+  if (target.matches("#filters select")) applyFilters(target.form);
 });
 // Empty fields stay out of the URL.
 document.addEventListener("formdata", ({ target, formData }) => {
@@ -59,6 +61,10 @@ if (back && history.length > 1) {
   back.hidden = false;
   back.addEventListener("click", () => history.back());
 }
+
+// The reader may have made a choice before this script was loaded.
+const changedMenu = [...document.querySelectorAll("#filters select")].find(isEdited);
+if (changedMenu) applyFilters(changedMenu.form);
 
 if (isLive) follow();
 drawCharts();
