@@ -2,12 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
     ExitStack,
     asynccontextmanager,
+    contextmanager,
     suppress,
 )
 from functools import partial
@@ -96,7 +97,7 @@ class SessionWriter(Host):
         self._lease: Lease | None = None
         self._entered = False
         self._is_entering = False  # Until that is over, the agent's state may be out of date.
-        self._leaving: asyncio.Event | None = None  # Is set once `leave` has released the lease.
+        self._leaving: asyncio.Event | None = None  # Other tasks wait for this during `leave`.
         self._process = os.getpid()  # The last to have opened the session.
         self._operation: Operation | None = None
         # The last operation needed a session that has begun, and failed. If the session is empty,
@@ -182,35 +183,40 @@ class SessionWriter(Host):
         if self._is_open_in_parent():
             return
         try:
-            await self._stop_and_release()
+            with self._holding_others_back():
+                await self._stop_and_release()
         finally:
             try:
-                await self._close_tools()
+                await self._close_tools()  # Their clean-up may use the session, so nothing waits.
             finally:
                 await self._close_own_models()
 
     async def _stop_and_release(self) -> None:
-        """Other tasks wait for this, but not for the tools, whose clean-up may use the session."""
-        leaving = self._leaving = asyncio.Event()
         try:
             if self._operation:  # It needs the lease to save what its tools have done.
                 await self._operation.stop(self.agent.config.cancel_grace)
         finally:
             self._entered = False
-            try:
-                await self._release()
-            finally:
-                self._leaving = None
-                leaving.set()
+            await self._release()
 
     async def _close_own_models(self) -> None:
-        for model in self.own_models:
-            if self._entered or self._operation:
-                return  # Another task has taken up the session since, and needs them.
-            await model.aclose()
+        if self._entered or self._operation:
+            return  # Another task has taken up the session since, and needs them.
+        with self._holding_others_back():
+            for model in self.own_models:
+                await model.aclose()
+
+    @contextmanager
+    def _holding_others_back(self) -> Iterator[None]:
+        leaving = self._leaving = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._leaving = None
+            leaving.set()
 
     async def _wait_while_leaving(self) -> None:
-        """Let a `leave` in another task release its lease, or the two would share it."""
+        """Wait for a `leave` in another task, or this would use a lease or model that is going."""
         while self._leaving:
             await self._leaving.wait()
 
