@@ -4,10 +4,19 @@ import asyncio
 
 import pytest
 
-from tallyloop import Session, SessionBusy, Toolbox, UserMessage, audit, open_store
+from tallyloop import (
+    CancelToken,
+    Session,
+    SessionBusy,
+    Toolbox,
+    UserMessage,
+    audit,
+    open_store,
+    tool,
+)
 from tallyloop.session.reopening import Reopening
 from tallyloop.store.store import Lease, Store
-from tallyloop.testing import ScriptedModel
+from tallyloop.testing import ScriptedModel, call
 
 
 class Gate:
@@ -123,3 +132,91 @@ async def test_tools_may_wait_for_an_earlier_task_that_uses_their_session(db):
         await session.ask("first")
 
     assert session.history[-1].text == "The sandbox is gone."
+
+
+@pytest.mark.parametrize("use", [ask, hold])
+async def test_tools_are_not_opened_again_while_they_are_closing(db, use):
+    steps = []
+    closing, may_close = asyncio.Event(), asyncio.Event()
+
+    class Sandbox(Toolbox):
+        async def __aenter__(self):
+            steps.append("opened")
+            return self
+
+        async def __aexit__(self, *exception):
+            closing.set()
+            await may_close.wait()
+            steps.append("closed")
+
+    session = Session(ScriptedModel(["one"]), tools=Sandbox([]), store=db, id="s")
+    holding = asyncio.create_task(hold(session))
+    await closing.wait()
+    using = asyncio.create_task(use(session))
+    await asyncio.wait([using], timeout=0.3)
+    may_close.set()
+    await asyncio.gather(holding, using)
+
+    assert steps == ["opened", "closed", "opened", "closed"]
+
+
+async def test_a_session_closes_its_model_though_another_task_is_adding_to_it(
+    db, openai, monkeypatch
+):
+    openai([])
+    closed = []
+
+    class Sandbox(Toolbox):
+        async def __aexit__(self, *exception):
+            self.gate = Gate(monkeypatch, Store, "acquire")
+            self.adding = asyncio.create_task(session.add(UserMessage("The sandbox is gone.")))
+            await self.gate.reached.wait()
+
+    async def note_closing(model):
+        closed.append(model)
+
+    sandbox = Sandbox([])
+    session = Session("openai:gpt-5", tools=sandbox, store=db, id="s")
+    monkeypatch.setattr(type(session.agent.config.model), "aclose", note_closing)
+    await hold(session)
+    sandbox.gate.opened.set()
+    await sandbox.adding
+
+    assert closed == [session.agent.config.model]
+
+
+@pytest.mark.parametrize("run", [lambda work: work, asyncio.create_task], ids=["itself", "task"])
+@pytest.mark.parametrize("use", [ask, hold])
+async def test_tools_may_run_their_session_as_it_closes_them(db, run, use):
+    class Sandbox(Toolbox):
+        exits = 0
+
+        async def __aexit__(self, *exception):
+            self.exits += 1
+            if self.exits == 1:
+                await run(use(session))
+
+    sandbox = Sandbox([])
+    session = Session(ScriptedModel(["one"]), tools=sandbox, store=db, id="s")
+    async with asyncio.timeout(20):
+        await hold(session)
+
+    assert sandbox.exits == 2
+
+
+async def test_tools_that_a_cancelled_run_closes_find_it_busy_and_do_not_hang(db):
+    token = CancelToken()
+
+    @tool
+    async def give_up() -> str:
+        token.cancel()
+        return "given up"
+
+    class Sandbox(Toolbox):
+        async def __aexit__(self, *exception):
+            await asyncio.wait_for(session.add(UserMessage("The sandbox is gone.")), 10)
+
+    model = ScriptedModel([call("give_up"), "Done."])
+    session = Session(model, tools=Sandbox([give_up]), store=db, id="s")
+    with pytest.raises(SessionBusy, match="running already"):
+        await session.ask("Go.", token)

@@ -1,16 +1,15 @@
 """A session's one writer: it takes the lease, recovers the session, and is its agent's `Host`."""
 
-import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
     ExitStack,
     asynccontextmanager,
-    contextmanager,
     suppress,
 )
+from contextvars import ContextVar
 from functools import partial
 
 from tallyloop.config.agent_config import AgentConfig
@@ -43,6 +42,7 @@ from tallyloop.loop.cleanup import is_being_cancelled, unless_slow_to_cancel
 from tallyloop.loop.host import Host
 from tallyloop.loop.ids import new_id
 from tallyloop.loop.run_context import host_of
+from tallyloop.session.activity import Activity
 from tallyloop.session.given_up import close_rows_under_given_up_calls
 from tallyloop.session.operation import Operation
 from tallyloop.session.reopening import Reopening, stored_state
@@ -55,6 +55,9 @@ from tallyloop.store.sql import Transaction
 from tallyloop.store.store import Lease, Store, engine_of
 
 _NO_ENTRY = ""  # The head of a journal is the id of its last entry. This is an empty one's.
+
+# The writers whose tools are being closed by this task, or by the task that started it.
+_CLOSING_TOOLS_OF: ContextVar[tuple["SessionWriter", ...]] = ContextVar("closing_tools", default=())
 
 
 class NothingStored(UnknownSession, StateError):
@@ -97,7 +100,8 @@ class SessionWriter(Host):
         self._lease: Lease | None = None
         self._entered = False
         self._is_entering = False  # Until that is over, the agent's state may be out of date.
-        self._leaving: asyncio.Event | None = None  # Other tasks wait for this during `leave`.
+        self._leaving = Activity()  # All of `leave`, which also closes the tools and models.
+        self._releasing = Activity()  # The first part of `leave`, which ends with the lease.
         self._process = os.getpid()  # The last to have opened the session.
         self._operation: Operation | None = None
         # The last operation needed a session that has begun, and failed. If the session is empty,
@@ -164,7 +168,7 @@ class SessionWriter(Host):
     async def enter(self) -> None:
         """Hold the session, with its tools open, until `leave`."""
         self._claim_for_this_process()
-        await self._wait_while_leaving()
+        await self._wait_for_leave(needs_tools=True)
         if self._entered or self._operation:
             raise SessionBusy(f"Session {self.id} is open already. Use one `async with` for it.")
         self._entered = True
@@ -182,14 +186,12 @@ class SessionWriter(Host):
         """Stop any run, let go of the session, and close the models that it opened."""
         if self._is_open_in_parent():
             return
-        try:
-            with self._holding_others_back():
-                await self._stop_and_release()
-        finally:
+        with self._leaving.happening():
             try:
-                await self._close_tools()  # Their clean-up may use the session, so nothing waits.
+                with self._releasing.happening():
+                    await self._stop_and_release()
             finally:
-                await self._close_own_models()
+                await self._close_tools_and_models()
 
     async def _stop_and_release(self) -> None:
         try:
@@ -199,26 +201,26 @@ class SessionWriter(Host):
             self._entered = False
             await self._release()
 
-    async def _close_own_models(self) -> None:
-        if self._entered or self._operation:
-            return  # Another task has taken up the session since, and needs them.
-        with self._holding_others_back():
+    async def _close_tools_and_models(self) -> None:
+        try:
+            await self._close_tools()
+        finally:
             for model in self.own_models:
                 await model.aclose()
 
-    @contextmanager
-    def _holding_others_back(self) -> Iterator[None]:
-        leaving = self._leaving = asyncio.Event()
-        try:
-            yield
-        finally:
-            self._leaving = None
-            leaving.set()
+    async def _wait_for_leave(self, *, needs_tools: bool) -> None:
+        """Wait until no `leave` is about to take away what the caller needs.
 
-    async def _wait_while_leaving(self) -> None:
-        """Wait for a `leave` in another task, or this would use a lease or model that is going."""
-        while self._leaving:
-            await self._leaving.wait()
+        Every caller needs the lease, and one that runs the session also needs its tools and models.
+        A tool's clean-up is a part of `leave`, so it must not wait for the end of that.
+        """
+        if needs_tools and not self._is_called_by_clean_up():
+            await self._leaving.wait_for_end()
+        else:
+            await self._releasing.wait_for_end()
+
+    def _is_called_by_clean_up(self) -> bool:
+        return self in _CLOSING_TOOLS_OF.get()
 
     @asynccontextmanager
     async def exclusive(
@@ -240,9 +242,10 @@ class SessionWriter(Host):
             UnknownSession: There is no such session, and it is not to be made.
         """
         self._claim_for_this_process()
-        if self._operation and self._operation.cancel.cancelled:
-            await self._operation.finished.wait()  # It may be a stream whose reader has left.
-        await self._wait_while_leaving()
+        earlier = self._operation
+        if earlier and earlier.cancel.cancelled and not self._is_called_by_clean_up():
+            await earlier.finished.wait()  # It may be a stream whose reader has left.
+        await self._wait_for_leave(needs_tools=running is not None)
         if self._is_entering:
             raise SessionBusy(
                 f"Session {self.id} is being opened by `async with`. Use it inside that block."
@@ -272,7 +275,7 @@ class SessionWriter(Host):
                     await self._close()
 
     def _is_open_in_parent(self) -> bool:
-        is_open = self._entered or self._operation is not None or self._leaving is not None
+        is_open = self._entered or self._operation is not None or self._leaving.is_under_way
         return is_open and self._process != os.getpid()
 
     def _claim_for_this_process(self) -> None:
@@ -333,8 +336,13 @@ class SessionWriter(Host):
             await self._close_tools()
 
     async def _close_tools(self) -> None:
-        # A use of the session that begins meanwhile gets an empty stack for its own tools.
-        await self._open_tools.pop_all().aclose()
+        already_closing = _CLOSING_TOOLS_OF.get()
+        _CLOSING_TOOLS_OF.set((*already_closing, self))
+        try:
+            # A use of the session that begins meanwhile gets an empty stack for its own tools.
+            await self._open_tools.pop_all().aclose()
+        finally:
+            _CLOSING_TOOLS_OF.set(already_closing)
 
     async def _release(self, *, save: bool = True) -> None:
         """Save what is unsaved, leave the session cheap to open again, and release the lease."""
