@@ -95,6 +95,16 @@ async def test_a_decision_that_has_waited_leaves_a_later_call_alone(db, monkeypa
     assert till.paid == []
 
 
+async def test_a_denial_that_has_waited_leaves_a_later_client_call_alone(db, monkeypatch):
+    till = Till(call("count"), call("locate"), "Done.")
+    async with Runner(till.make, store=db) as runner:
+        await runner.submit("Go.", session="s")
+        await till.counting.wait()
+        till.finish_counting_once_a_rival_is_refused(monkeypatch)
+        assert "Name those" in await run_in_process(f"tallyloop deny s --db {db}", code=2)
+        assert not await runner.store.decisions("s")
+
+
 @pytest.mark.parametrize("flag", ["", "--no-resume"])
 async def test_a_decision_that_has_waited_leaves_a_sub_agents_call_alone(db, monkeypatch, flag):
     till = Till(count_needs_approval=True)

@@ -101,7 +101,7 @@ def supplied_result(call_id: str, result: str, *, error: bool, by: str | None = 
 
 
 def unless_new_calls_wait(decision: Decision, seen: Sequence[Pending]) -> Decision:
-    """Return `decision`, made to fail if a call that is not in `seen` now waits for approval.
+    """Return `decision`, made to fail if a call that is not in `seen` now waits for one.
 
     A decision that names no call may have waited for a worker, whose run went on meanwhile.
     """
@@ -109,7 +109,9 @@ def unless_new_calls_wait(decision: Decision, seen: Sequence[Pending]) -> Decisi
 
     async def decide(session: Session) -> None:
         waiting = session.agent.state.pending
-        if any(pending.wait is Wait.APPROVAL and pending.id not in seen_ids for pending in waiting):
+        # An unknown outcome is only ever decided by name.
+        ids = {pending.id for pending in waiting if pending.wait is not Wait.OUTCOME}
+        if ids - seen_ids:
             raise ConfigError(
                 "More calls have begun to wait since this command started, so nothing was decided. "
                 "Name those that you mean.\n" + "\n".join(map(describe_pending, waiting))

@@ -71,7 +71,7 @@ def decide_and_resume(
     decision: Decision,
     session_id: str,
     *,
-    names_calls: bool = True,
+    names_calls: bool,
     by: str | None,
     no_resume: bool,
     queue: QueueFlags,
@@ -79,7 +79,11 @@ def decide_and_resume(
     as_json: bool,
     **flags: Any,
 ) -> int:
-    """Record a decision, go on with the run unless `no_resume`, and return the exit code."""
+    """Record a decision, go on with the run unless `no_resume`, and return the exit code.
+
+    `names_calls` says whether the user gave the calls' ids. If not, the decision is only for calls
+    that wait already.
+    """
     if not names_calls and not any_given(flags):  # With a run's options, a decision never waits.
         seen = asyncio.run(open_store(db).pending(session_id))
         decision = unless_new_calls_wait(decision, seen)

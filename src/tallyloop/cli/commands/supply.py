@@ -28,7 +28,7 @@ def supply(session: str, call: str, result: str, error: bool, **options: Any) ->
     decision = supplied_result(call, read_text(result, "result"), error=error, by=options["by"])
     if options["no_resume"]:
         decision = _warning_of_skipped_hooks(decision)
-    sys.exit(decide_and_resume(decision, session, **options))
+    sys.exit(decide_and_resume(decision, session, names_calls=True, **options))
 
 
 def _warning_of_skipped_hooks(decision: Decision) -> Decision:

@@ -147,12 +147,13 @@ export async function follow() {
     document.addEventListener(type, showState);
   }
   document.addEventListener("visibilitychange", () => wake());
-  // Back has led to other filters than those shown. A link within the page changes only the hash.
+  // Back or Forward may lead to other filters than those shown. A link within the page changes only
+  // the hash.
   const followAddress = () => {
     if (location.search !== shownQuery) location.reload();
   };
   addEventListener("popstate", followAddress);
-  followAddress();
+  followAddress(); // The reader may have gone there before this script was loaded.
 
   for (let took = 0; ; ) {
     showState();
