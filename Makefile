@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
 MODEL_TESTS := $(wildcard tests/models/test_local*.py)
+CORE_TESTS := $(addprefix tests/,config core loop runner session tools project/test_examples.py)
 
-.PHONY: demo test test-all test-wheel test-git-url lint format docs bench evals evals-tool-search evals-whatif crash cluster soak simulate fuzz mutants surface pins
+.PHONY: demo test test-all test-full test-core test-wheel test-git-url lint format docs bench evals evals-tool-search evals-whatif crash cluster soak simulate fuzz mutants surface pins
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
@@ -16,10 +17,17 @@ test: $(VENV)/.installed-test
 	$(BIN)/python -m compileall -q src crash simulation
 	$(BIN)/python -m pytest --quick $(PARALLEL)
 
+test-all: test test-full
+
 # llama.cpp's threads wait for each other, so its tests get every core to themselves.
-test-all: test $(VENV)/.installed
+test-full: $(VENV)/.installed
+	$(BIN)/python -m compileall -q src crash simulation
 	$(BIN)/python -m pytest -m full $(PARALLEL) $(addprefix --ignore=,$(MODEL_TESTS))
 	$(BIN)/python -m pytest $(MODEL_TESTS)
+
+# The quick tests that depend most on Python's asyncio and typing, or on the packages of `dev`.
+test-core: $(VENV)/.installed
+	$(BIN)/python -m pytest --quick $(PARALLEL) $(CORE_TESTS)
 
 # Builds the wheel, and runs a session and the service from it in an empty environment.
 test-wheel:
