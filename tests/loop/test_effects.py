@@ -462,14 +462,22 @@ def pay() -> str:
     print("paid", flush=True)
     return "paid"
 
+def fork_a_worker():
+    # It outlives its parent. We wait until it runs, since only then has it dropped its locks.
+    reading, writing = os.pipe()
+    if os.fork() == 0:
+        os.write(writing, b"started")
+        os.read(0, 1)
+        os._exit(0)
+    os.read(reading, 1)
+
 async def main():
     async with Session(ScriptedModel([call("pay")]), tools=[pay], store=sys.argv[1], id="s") as s:
         await s.agent.append_input("go")
         s.agent.start_run()
         await s.agent.step()
-        if sys.argv[2:] and os.fork() == 0:  # as a tool's worker might, it outlives its parent
-            os.read(0, 1)
-            os._exit(0)
+        if sys.argv[2:]:
+            fork_a_worker()
         print("holding", flush=True)
         input()
         try:
