@@ -1,6 +1,7 @@
 """A task that uses a `Session` while another is opening or closing it does no harm."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -220,3 +221,89 @@ async def test_tools_that_a_cancelled_run_closes_find_it_busy_and_do_not_hang(db
     session = Session(model, tools=Sandbox([give_up]), store=db, id="s")
     with pytest.raises(SessionBusy, match="running already"):
         await session.ask("Go.", token)
+
+
+@pytest.mark.parametrize("use", [ask, hold])
+async def test_tools_may_wait_for_an_earlier_task_that_runs_their_session(db, use, monkeypatch):
+    monkeypatch.setattr("tallyloop.session.writer._SECONDS_TO_CLOSE", 0.05)
+    closing = asyncio.Event()
+
+    async def use_when_closing():
+        await closing.wait()
+        await use(session)
+
+    class Sandbox(Toolbox):
+        async def __aexit__(self, *exception):
+            if not closing.is_set():
+                closing.set()
+                await asyncio.wait_for(using, 10)
+
+    session = Session(ScriptedModel(["one"]), tools=Sandbox([]), store=db, id="s")
+    using = asyncio.create_task(use_when_closing())
+    await hold(session)
+
+    assert using.exception() is None
+
+
+async def test_another_thread_may_run_a_session_whose_tools_are_closing(db, monkeypatch):
+    monkeypatch.setattr("tallyloop.session.writer._SECONDS_TO_CLOSE", 0.05)
+    answers = []
+    asking = threading.Thread(target=lambda: answers.append(session.ask_sync("Go.")), daemon=True)
+
+    class Sandbox(Toolbox):
+        async def __aexit__(self, *exception):
+            if asking.ident is None:
+                asking.start()
+                await asyncio.to_thread(asking.join, 10)
+
+    session = Session(ScriptedModel(["one"]), tools=Sandbox([]), store=db, id="s")
+    await hold(session)
+
+    assert [answer.text for answer in answers] == ["one"]
+
+
+async def test_a_task_that_tools_start_as_they_close_is_like_any_other_afterwards(db):
+    closed = asyncio.Event()
+
+    async def leave_a_stream_and_ask():
+        await closed.wait()
+        async for _ in session.stream("first"):
+            break
+        return await session.ask("second")
+
+    class Sandbox(Toolbox):
+        task = None
+
+        async def __aexit__(self, *exception):
+            if self.task is None:
+                self.task = asyncio.create_task(leave_a_stream_and_ask())
+
+    sandbox = Sandbox([])
+    session = Session(ScriptedModel(lambda _: "Done."), tools=sandbox, store=db, id="s")
+    await hold(session)
+    closed.set()
+
+    assert (await sandbox.task).text == "Done."
+
+
+async def test_a_session_does_not_close_its_model_under_a_run(db, openai, monkeypatch):
+    openai([])
+    closed = []
+
+    class Sandbox(Toolbox):
+        async def __aexit__(self, *exception):
+            self.gate = Gate(monkeypatch, Store, "acquire")
+            self.asking = asyncio.create_task(session.ask("Goodbye."))
+            await self.gate.reached.wait()
+
+    async def note_closing(model):
+        closed.append(model)
+
+    sandbox = Sandbox([])
+    session = Session("openai:gpt-5", tools=sandbox, store=db, id="s")
+    monkeypatch.setattr(type(session.agent.config.model), "aclose", note_closing)
+    await hold(session)
+    sandbox.asking.cancel()
+    await asyncio.wait([sandbox.asking])
+
+    assert closed == []

@@ -1,5 +1,6 @@
 """A session's one writer: it takes the lease, recovers the session, and is its agent's `Host`."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import (
@@ -56,6 +57,9 @@ from tallyloop.store.store import Lease, Store, engine_of
 
 _NO_ENTRY = ""  # The head of a journal is the id of its last entry. This is an empty one's.
 
+# How long a run waits for closing tools. Their clean-up may in turn be waiting for that run.
+_SECONDS_TO_CLOSE = 5.0
+
 # The writers whose tools are being closed by this task, or by the task that started it.
 _CLOSING_TOOLS_OF: ContextVar[tuple["SessionWriter", ...]] = ContextVar("closing_tools", default=())
 
@@ -102,8 +106,10 @@ class SessionWriter(Host):
         self._is_entering = False  # Until that is over, the agent's state may be out of date.
         self._leaving = Activity()  # All of `leave`, which also closes the tools and models.
         self._releasing = Activity()  # The first part of `leave`, which ends with the lease.
+        self._closing_tools = Activity()
         self._process = os.getpid()  # The last to have opened the session.
         self._operation: Operation | None = None
+        self._is_running = False  # Whether that operation may call a model or a tool.
         # The last operation needed a session that has begun, and failed. If the session is empty,
         # its id was mistyped, and `async with` must not leave it behind.
         self._discard_if_empty = False
@@ -205,8 +211,10 @@ class SessionWriter(Host):
         try:
             await self._close_tools()
         finally:
-            for model in self.own_models:
-                await model.aclose()
+            is_in_use_again = self._entered or self._is_running
+            if not is_in_use_again:
+                for model in self.own_models:
+                    await model.aclose()
 
     async def _wait_for_leave(self, *, needs_tools: bool) -> None:
         """Wait until no `leave` is about to take away what the caller needs.
@@ -215,12 +223,16 @@ class SessionWriter(Host):
         A tool's clean-up is a part of `leave`, so it must not wait for the end of that.
         """
         if needs_tools and not self._is_called_by_clean_up():
-            await self._leaving.wait_for_end()
-        else:
             await self._releasing.wait_for_end()
+            if self._leaving.is_under_way:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_SECONDS_TO_CLOSE):
+                        await self._leaving.wait_for_end()
+        await self._releasing.wait_for_end()
 
     def _is_called_by_clean_up(self) -> bool:
-        return self in _CLOSING_TOOLS_OF.get()
+        # A task that the clean-up started keeps the variable after the tools have closed.
+        return self._closing_tools.is_under_way and self in _CLOSING_TOOLS_OF.get()
 
     @asynccontextmanager
     async def exclusive(
@@ -243,6 +255,7 @@ class SessionWriter(Host):
         """
         self._claim_for_this_process()
         earlier = self._operation
+        # A tool's clean-up is a part of the earlier operation, so it would wait for itself.
         if earlier and earlier.cancel.cancelled and not self._is_called_by_clean_up():
             await earlier.finished.wait()  # It may be a stream whose reader has left.
         await self._wait_for_leave(needs_tools=running is not None)
@@ -253,6 +266,7 @@ class SessionWriter(Host):
         if self._operation:
             raise SessionBusy(f"Session {self.id} is running already. Await that run first.")
         operation = self._operation = running or Operation()
+        self._is_running = running is not None
         already_held = self._entered
         with ExitStack() as during:
             during.callback(self._end_operation, operation)
@@ -288,6 +302,7 @@ class SessionWriter(Host):
 
     def _end_operation(self, operation: Operation) -> None:
         self._operation = None
+        self._is_running = False
         operation.finished.set()
 
     @asynccontextmanager
@@ -339,8 +354,9 @@ class SessionWriter(Host):
         already_closing = _CLOSING_TOOLS_OF.get()
         _CLOSING_TOOLS_OF.set((*already_closing, self))
         try:
-            # A use of the session that begins meanwhile gets an empty stack for its own tools.
-            await self._open_tools.pop_all().aclose()
+            with self._closing_tools.happening():
+                # A use of the session that begins meanwhile gets an empty stack for its own tools.
+                await self._open_tools.pop_all().aclose()
         finally:
             _CLOSING_TOOLS_OF.set(already_closing)
 
