@@ -188,7 +188,9 @@ async def test_a_session_closes_its_model_though_another_task_is_adding_to_it(
 
 @pytest.mark.parametrize("run", [lambda work: work, asyncio.create_task], ids=["itself", "task"])
 @pytest.mark.parametrize("use", [ask, hold])
-async def test_tools_may_run_their_session_as_it_closes_them(db, run, use):
+async def test_tools_may_run_their_session_as_it_closes_them(db, run, use, monkeypatch):
+    monkeypatch.setattr("tallyloop.session.writer._SECONDS_TO_CLOSE", 600)  # They must not wait.
+
     class Sandbox(Toolbox):
         exits = 0
 

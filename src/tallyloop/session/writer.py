@@ -220,7 +220,8 @@ class SessionWriter(Host):
         """Wait until no `leave` is about to take away what the caller needs.
 
         Every caller needs the lease, and one that runs the session also needs its tools and models.
-        A tool's clean-up is a part of `leave`, so it must not wait for the end of that.
+        A tool's clean-up is a part of `leave`, so it must not wait for the end of that. The wait
+        for tools and models has a time limit, which starts once the lease has been released.
         """
         if needs_tools and not self._is_called_by_clean_up():
             await self._releasing.wait_for_end()
@@ -228,7 +229,7 @@ class SessionWriter(Host):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_SECONDS_TO_CLOSE):
                         await self._leaving.wait_for_end()
-        await self._releasing.wait_for_end()
+        await self._releasing.wait_for_end()  # Another `leave` may have begun meanwhile.
 
     def _is_called_by_clean_up(self) -> bool:
         # A task that the clean-up started keeps the variable after the tools have closed.
