@@ -28,9 +28,10 @@ from tallyloop.loop.checks import checked_messages, require_tool_context
 from tallyloop.loop.documents.reading import read_history
 from tallyloop.loop.ids import new_id, now_ms
 from tallyloop.session.blocking import blocking, run_sync, stream_sync
+from tallyloop.session.host import NothingStored, store_of
 from tallyloop.session.operation import Operation, streamed
 from tallyloop.session.reopening import stored_state
-from tallyloop.session.writer import NothingStored, SessionWriter, store_of
+from tallyloop.session.writer import SessionWriter
 from tallyloop.store.decisions import StoredDecision
 from tallyloop.store.store import Lease, Store, open_store
 from tallyloop.tools.results import result_of
@@ -130,7 +131,7 @@ class Session:
     @property
     def lease(self) -> Lease:
         """The session's right to write. Outside `async with` this raises `StateError`."""
-        return self._writer.lease
+        return self._writer.host.lease
 
     async def calls(self) -> list[CallRow]:
         """Return the ledger rows of this session and its sub-agents, oldest first."""
@@ -432,7 +433,7 @@ class Session:
                 await lease.save(first_state, entries)
             finally:
                 await lease.release()
-            fork._writer.adopt_fork(first_state, lease)
+            fork._writer.host.adopt_fork(first_state, lease)
         return fork
 
     # For code without an event loop. Inside one, each of these raises `StateError`.
