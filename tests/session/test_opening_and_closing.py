@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from tallyloop import (
+    Cancelled,
     CancelToken,
     Session,
     SessionBusy,
@@ -18,6 +19,8 @@ from tallyloop import (
 from tallyloop.session.reopening import Reopening
 from tallyloop.store.store import Lease, Store
 from tallyloop.testing import ScriptedModel, call
+
+WAIT_FOR_TOOLS = "tallyloop.session.writer._SECONDS_TO_WAIT_FOR_TOOLS"
 
 
 class Gate:
@@ -189,7 +192,7 @@ async def test_a_session_closes_its_model_though_another_task_is_adding_to_it(
 @pytest.mark.parametrize("run", [lambda work: work, asyncio.create_task], ids=["itself", "task"])
 @pytest.mark.parametrize("use", [ask, hold])
 async def test_tools_may_run_their_session_as_it_closes_them(db, run, use, monkeypatch):
-    monkeypatch.setattr("tallyloop.session.writer._SECONDS_TO_CLOSE", 600)  # They must not wait.
+    monkeypatch.setattr(WAIT_FOR_TOOLS, 600)  # They must not wait.
 
     class Sandbox(Toolbox):
         exits = 0
@@ -227,7 +230,7 @@ async def test_tools_that_a_cancelled_run_closes_find_it_busy_and_do_not_hang(db
 
 @pytest.mark.parametrize("use", [ask, hold])
 async def test_tools_may_wait_for_an_earlier_task_that_runs_their_session(db, use, monkeypatch):
-    monkeypatch.setattr("tallyloop.session.writer._SECONDS_TO_CLOSE", 0.05)
+    monkeypatch.setattr(WAIT_FOR_TOOLS, 0.05)
     closing = asyncio.Event()
 
     async def use_when_closing():
@@ -248,7 +251,7 @@ async def test_tools_may_wait_for_an_earlier_task_that_runs_their_session(db, us
 
 
 async def test_another_thread_may_run_a_session_whose_tools_are_closing(db, monkeypatch):
-    monkeypatch.setattr("tallyloop.session.writer._SECONDS_TO_CLOSE", 0.05)
+    monkeypatch.setattr(WAIT_FOR_TOOLS, 0.05)
     answers = []
     asking = threading.Thread(target=lambda: answers.append(session.ask_sync("Go.")), daemon=True)
 
@@ -265,12 +268,13 @@ async def test_another_thread_may_run_a_session_whose_tools_are_closing(db, monk
 
 
 async def test_a_task_that_tools_start_as_they_close_is_like_any_other_afterwards(db):
-    closed = asyncio.Event()
+    closed, closing_again = asyncio.Event(), asyncio.Event()
 
     async def leave_a_stream_and_ask():
         await closed.wait()
         async for _ in session.stream("first"):
             break
+        await closing_again.wait()
         return await session.ask("second")
 
     class Sandbox(Toolbox):
@@ -279,6 +283,9 @@ async def test_a_task_that_tools_start_as_they_close_is_like_any_other_afterward
         async def __aexit__(self, *exception):
             if self.task is None:
                 self.task = asyncio.create_task(leave_a_stream_and_ask())
+            else:
+                closing_again.set()
+                await asyncio.sleep(0.05)
 
     sandbox = Sandbox([])
     session = Session(ScriptedModel(lambda _: "Done."), tools=sandbox, store=db, id="s")
@@ -288,7 +295,7 @@ async def test_a_task_that_tools_start_as_they_close_is_like_any_other_afterward
     assert (await sandbox.task).text == "Done."
 
 
-async def test_a_session_does_not_close_its_model_under_a_run(db, openai, monkeypatch):
+async def test_a_session_closes_its_model_after_a_run_and_not_under_it(db, openai, monkeypatch):
     openai([])
     closed = []
 
@@ -305,7 +312,69 @@ async def test_a_session_does_not_close_its_model_under_a_run(db, openai, monkey
     session = Session("openai:gpt-5", tools=sandbox, store=db, id="s")
     monkeypatch.setattr(type(session.agent.config.model), "aclose", note_closing)
     await hold(session)
+    assert closed == []
+
     sandbox.asking.cancel()
     await asyncio.wait([sandbox.asking])
+    assert closed == [session.agent.config.model]
 
-    assert closed == []
+
+async def test_a_fork_leaves_the_model_open_for_its_parent(db, openai, monkeypatch):
+    openai(["one"])
+    closed = []
+
+    async def note_closing(model):
+        closed.append(model)
+
+    async with Session("openai:gpt-5", store=db, id="s") as session:
+        await session.ask("Go.")
+        model = session.agent.config.model
+        monkeypatch.setattr(type(model), "aclose", note_closing)
+        await hold(await session.fork())
+        assert closed == []
+
+    assert closed == [model]
+    monkeypatch.undo()
+    await model.aclose()
+
+
+async def test_a_run_that_was_cancelled_while_tools_closed_does_not_fail_the_next(db):
+    closing, may_close = asyncio.Event(), asyncio.Event()
+
+    class Sandbox(Toolbox):
+        async def __aexit__(self, *exception):
+            closing.set()
+            await may_close.wait()
+
+    session = Session(ScriptedModel(lambda _: "Done."), tools=Sandbox([]), store=db, id="s")
+    holding = asyncio.create_task(hold(session))
+    await closing.wait()
+    token = CancelToken()
+    stopped = asyncio.create_task(session.ask("Never mind.", token))
+    await asyncio.sleep(0)
+    token.cancel()
+    following = asyncio.create_task(session.ask("Go."))
+    await asyncio.sleep(0)
+    may_close.set()
+    await holding
+
+    with pytest.raises(Cancelled):
+        await stopped
+    assert (await following).text == "Done."
+
+
+async def test_another_thread_goes_on_once_the_lease_is_released(db, monkeypatch):
+    monkeypatch.setattr(WAIT_FOR_TOOLS, 600)  # The end of the closing must be what wakes it.
+    answers = []
+    asking = threading.Thread(target=lambda: answers.append(session.ask_sync("Go.")), daemon=True)
+    session = Session(ScriptedModel(["one"]), store=db, id="s")
+    gate = Gate(monkeypatch, Lease, "release")
+    holding = asyncio.create_task(hold(session))
+    await gate.reached.wait()
+    asking.start()
+    await asyncio.to_thread(asking.join, 0.3)
+    gate.opened.set()
+    await holding
+    await asyncio.to_thread(asking.join, 20)
+
+    assert [answer.text for answer in answers] == ["one"]

@@ -2,34 +2,36 @@
 
 import asyncio
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 
 class Activity:
-    """Counts as under way while any task is inside `happening`."""
+    """Counts as under way while any task is inside `happening`.
+
+    A task of any thread may wait for its end, which an `asyncio.Event` would not allow.
+    """
 
     def __init__(self) -> None:
-        self._tasks_inside = 0
-        self._ended = asyncio.Event()
+        self._unfinished: list[Future[None]] = []  # One for each task that is inside.
 
     @property
     def is_under_way(self) -> bool:
-        return self._tasks_inside > 0
+        return bool(self._unfinished)
 
     @contextmanager
     def happening(self) -> Iterator[None]:
         """Mark the activity as under way for the length of the block."""
-        if not self.is_under_way:
-            self._ended = asyncio.Event()  # An event cannot be reused in another event loop.
-        self._tasks_inside += 1
+        finished: Future[None] = Future()
+        finished.set_running_or_notify_cancel()  # Now a waiter that gives up cannot cancel it.
+        self._unfinished.append(finished)
         try:
             yield
         finally:
-            self._tasks_inside -= 1
-            if not self.is_under_way:
-                self._ended.set()
+            self._unfinished.remove(finished)
+            finished.set_result(None)
 
     async def wait_for_end(self) -> None:
         """Return once the activity is not under way."""
-        while self.is_under_way:
-            await self._ended.wait()
+        while unfinished := self._unfinished.copy():  # Another thread may change the list.
+            await asyncio.wrap_future(unfinished[0])

@@ -252,6 +252,7 @@ class SessionHost(Host):
         try:
             await child.acquire(create=False)
         except BaseException:
+            # If the session was deleted meanwhile, taking its lease has made an empty one.
             await child.release(save=False, discard_if_empty=True)
             raise
         await child.release()

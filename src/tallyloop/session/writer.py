@@ -3,33 +3,22 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    ExitStack,
-    asynccontextmanager,
-    suppress,
-)
-from contextvars import ContextVar
+from contextlib import ExitStack, asynccontextmanager, suppress
 
 from tallyloop.config.agent_config import AgentConfig
 from tallyloop.core.cancel import CancelToken
 from tallyloop.core.contexts import ToolContext
-from tallyloop.core.defaults import with_defaults
 from tallyloop.core.errors import SessionBusy, StateError
-from tallyloop.core.protocols import GenerativeModel
 from tallyloop.loop.agent import Agent
 from tallyloop.session.activity import Activity
 from tallyloop.session.host import SessionHost
 from tallyloop.session.operation import Operation
 from tallyloop.session.reopening import stored_state
+from tallyloop.session.resources import OpenTools, OwnModels
 from tallyloop.store.store import Store
 
 # How long a run waits for closing tools. Their clean-up may in turn be waiting for that run.
-_SECONDS_TO_CLOSE = 5.0
-
-# The writers whose tools are being closed by this task, or by the task that started it.
-_CLOSING_TOOLS_OF: ContextVar[tuple["SessionWriter", ...]] = ContextVar("closing_tools", default=())
+_SECONDS_TO_WAIT_FOR_TOOLS = 5.0
 
 
 class SessionWriter:
@@ -38,7 +27,7 @@ class SessionWriter:
     Attributes:
         host: Keeps the agent in step with the store, and holds the lease.
         agent: The session's agent.
-        own_models: The models that were opened from specs, which `leave` closes.
+        own_models: The models that were opened from specs.
     """
 
     def __init__(
@@ -53,21 +42,19 @@ class SessionWriter:
         self.store = store
         self.id = id
         opened = config.with_open_models()
-        self.own_models = _models_of_specs(config, opened)
+        self.own_models = OwnModels(config, opened)
         self.host = SessionHost(store, id, opened, open_subagent, parent, is_new=is_new)
         self.agent = self.host.agent
         self._entered = False
         self._is_entering = False  # Until that is over, the agent's state may be out of date.
         self._leaving = Activity()  # All of `leave`, which also closes the tools and models.
         self._releasing = Activity()  # The first part of `leave`, which ends with the lease.
-        self._closing_tools = Activity()
         self._process = os.getpid()  # The last to have opened the session.
         self._operation: Operation | None = None
-        self._is_running = False  # Whether that operation may call a model or a tool.
         # The last operation needed a session that has begun, and failed. If the session is empty,
         # its id was mistyped, and `async with` must not leave it behind.
         self._discard_if_empty = False
-        self._open_tools = AsyncExitStack()
+        self._tools = OpenTools()
 
     async def enter(self) -> None:
         """Hold the session, with its tools open, until `leave`."""
@@ -78,16 +65,18 @@ class SessionWriter:
         self._entered = True
         self._is_entering = True
         self._discard_if_empty = False
+        self.own_models.add_user(self)
         try:
             await self._open(create=self.agent.config.model is not None, with_tools=True)
         except BaseException:
             self._entered = False
+            self.own_models.remove_user(self)
             raise
         finally:
             self._is_entering = False
 
     async def leave(self) -> None:
-        """Stop any run, let go of the session, and close the models that it opened."""
+        """Stop any run, release the lease, and close the tools, and the models once unused."""
         if self._is_open_in_parent():
             return
         with self._leaving.happening():
@@ -103,16 +92,25 @@ class SessionWriter:
                 await self._operation.stop(self.agent.config.cancel_grace)
         finally:
             self._entered = False
+            self.own_models.remove_user(self)
             await self.host.release(discard_if_empty=self._discard_if_empty)
 
     async def _close_tools_and_models(self) -> None:
         try:
-            await self._close_tools()
+            await self._tools.close()
         finally:
-            is_in_use_again = self._entered or self._is_running
-            if not is_in_use_again:
-                for model in self.own_models:
-                    await model.aclose()
+            await self.own_models.close_when_unused()
+
+    async def _wait_for_turn(self, *, needs_tools: bool) -> None:
+        """Wait for any use of the session that is ending: a `leave`, or a cancelled operation."""
+        await self._wait_for_leave(needs_tools=needs_tools)
+        # Such an operation may be a stream whose reader has left. A tool's clean-up is a part of
+        # it, and would wait for itself.
+        while (earlier := self._operation) and earlier.cancel.cancelled:
+            if self._tools.is_called_by_clean_up():
+                return
+            await earlier.finished.wait()
+            await self._wait_for_leave(needs_tools=needs_tools)
 
     async def _wait_for_leave(self, *, needs_tools: bool) -> None:
         """Wait until no `leave` is about to take away what the caller needs.
@@ -121,17 +119,13 @@ class SessionWriter:
         A tool's clean-up is a part of `leave`, so it must not wait for the end of that. The wait
         for tools and models has a time limit, which starts once the lease has been released.
         """
-        if needs_tools and not self._is_called_by_clean_up():
+        if needs_tools and not self._tools.is_called_by_clean_up():
             await self._releasing.wait_for_end()
             if self._leaving.is_under_way:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_SECONDS_TO_CLOSE):
+                    async with asyncio.timeout(_SECONDS_TO_WAIT_FOR_TOOLS):
                         await self._leaving.wait_for_end()
         await self._releasing.wait_for_end()  # Another `leave` may have begun meanwhile.
-
-    def _is_called_by_clean_up(self) -> bool:
-        # A task that the clean-up started keeps the variable after the tools have closed.
-        return self._closing_tools.is_under_way and self in _CLOSING_TOOLS_OF.get()
 
     @asynccontextmanager
     async def exclusive(
@@ -153,11 +147,7 @@ class SessionWriter:
             UnknownSession: There is no such session, and it is not to be made.
         """
         self._claim_for_this_process()
-        earlier = self._operation
-        # A tool's clean-up is a part of the earlier operation, so it would wait for itself.
-        if earlier and earlier.cancel.cancelled and not self._is_called_by_clean_up():
-            await earlier.finished.wait()  # It may be a stream whose reader has left.
-        await self._wait_for_leave(needs_tools=running is not None)
+        await self._wait_for_turn(needs_tools=running is not None)
         if self._is_entering:
             raise SessionBusy(
                 f"Session {self.id} is being opened by `async with`. Use it inside that block."
@@ -165,7 +155,6 @@ class SessionWriter:
         if self._operation:
             raise SessionBusy(f"Session {self.id} is running already. Await that run first.")
         operation = self._operation = running or Operation()
-        self._is_running = running is not None
         already_held = self._entered
         with ExitStack() as during:
             during.callback(self._end_operation, operation)
@@ -174,6 +163,8 @@ class SessionWriter:
             if cancel:
                 during.enter_context(cancel.passing_to(operation.cancel))
             self._discard_if_empty = not create
+            if running:
+                self.own_models.add_user(operation)
             try:
                 if already_held:
                     await self.host.recover()
@@ -184,8 +175,12 @@ class SessionWriter:
                 yield self.agent
                 self._discard_if_empty = False
             finally:
-                if not already_held:
-                    await self._close()
+                self.own_models.remove_user(operation)
+                try:
+                    if not already_held:
+                        await self._close()
+                finally:
+                    await self.own_models.close_if_due()
 
     def _is_open_in_parent(self) -> bool:
         is_open = self._entered or self._operation is not None or self._leaving.is_under_way
@@ -201,7 +196,6 @@ class SessionWriter:
 
     def _end_operation(self, operation: Operation) -> None:
         self._operation = None
-        self._is_running = False
         operation.finished.set()
 
     @asynccontextmanager
@@ -224,31 +218,21 @@ class SessionWriter:
         """Take hold of the session, and open the tools if asked to."""
         try:
             await self.host.acquire(create=create)
-            tools = self.agent.tools
-            if with_tools and isinstance(tools, AbstractAsyncContextManager):
-                await self._open_tools.enter_async_context(tools)
+            if with_tools:
+                await self._tools.open(self.agent.tools)
         except BaseException:
-            self.host.is_unread = True
+            self.host.is_unread = True  # Its agent may be only partly up to date.
             await self._close(save=False)
             raise
 
     async def _close(self, *, save: bool = True) -> None:
-        if not self.host.has_lease:
+        """Undo `_open`."""
+        if not self.host.has_lease:  # Either `_open` got no lease, or `leave` is doing all this.
             return
         try:
             await self.host.release(save=save, discard_if_empty=self._discard_if_empty)
         finally:
-            await self._close_tools()
-
-    async def _close_tools(self) -> None:
-        already_closing = _CLOSING_TOOLS_OF.get()
-        _CLOSING_TOOLS_OF.set((*already_closing, self))
-        try:
-            with self._closing_tools.happening():
-                # A use of the session that begins meanwhile gets an empty stack for its own tools.
-                await self._open_tools.pop_all().aclose()
-        finally:
-            _CLOSING_TOOLS_OF.set(already_closing)
+            await self._tools.close()
 
 
 @asynccontextmanager
@@ -262,13 +246,3 @@ async def open_subagent(
         yield writer.agent
     finally:
         await writer.leave()
-
-
-def _models_of_specs(given: AgentConfig, opened: AgentConfig) -> list[GenerativeModel]:
-    specs = (given.model, *given.fallbacks)
-    models = (opened.model, *opened.fallbacks)
-    return [
-        with_defaults(model, GenerativeModel)
-        for spec, model in zip(specs, models, strict=True)
-        if isinstance(spec, str)
-    ]
