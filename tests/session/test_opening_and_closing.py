@@ -338,6 +338,28 @@ async def test_a_fork_leaves_the_model_open_for_its_parent(db, openai, monkeypat
     await model.aclose()
 
 
+async def test_a_fork_that_fails_to_open_closes_the_model_that_was_left_to_it(
+    db, openai, monkeypatch
+):
+    openai([])
+    closed = []
+
+    async def note_closing(model):
+        closed.append(model)
+
+    async with Session("openai:gpt-5", store=db, id="s") as session:
+        await session.add(UserMessage("Hello."))
+        monkeypatch.setattr(type(session.config.model), "aclose", note_closing)
+        fork = await session.fork()
+        gate = Gate(monkeypatch, Store, "acquire")
+        holding = asyncio.create_task(hold(fork))
+        await gate.reached.wait()
+    holding.cancel()
+    await asyncio.wait([holding])
+
+    assert closed == [session.config.model]
+
+
 async def test_a_run_that_was_cancelled_while_tools_closed_does_not_fail_the_next(db):
     closing, may_close = asyncio.Event(), asyncio.Event()
 
@@ -363,7 +385,7 @@ async def test_a_run_that_was_cancelled_while_tools_closed_does_not_fail_the_nex
     assert (await following).text == "Done."
 
 
-async def test_another_thread_goes_on_once_the_lease_is_released(db, monkeypatch):
+async def test_another_thread_goes_on_once_the_session_has_closed(db, monkeypatch):
     monkeypatch.setattr(WAIT_FOR_TOOLS, 600)  # The end of the closing must be what wakes it.
     answers = []
     asking = threading.Thread(target=lambda: answers.append(session.ask_sync("Go.")), daemon=True)

@@ -7,7 +7,7 @@ from tallyloop.config.agent_config import AgentConfig
 from tallyloop.core.defaults import with_defaults
 from tallyloop.core.protocols import GenerativeModel
 
-# A token for each closing of tools that this task is doing, or that started this task.
+# A marker for each closing of tools that this task is doing, or that started this task.
 _CLOSINGS: ContextVar[tuple[object, ...]] = ContextVar("closings", default=())
 
 

@@ -74,6 +74,7 @@ class SessionWriter:
             raise
         finally:
             self._is_entering = False
+            await self.own_models.close_if_due()  # If this has failed, it may be their last user.
 
     async def leave(self) -> None:
         """Stop any run, release the lease, and close the tools, and the models once unused."""
