@@ -39,6 +39,17 @@ class Gate:
         monkeypatch.setattr(owner, name, held_up)
 
 
+def watch_closing(monkeypatch, model):
+    """Returns a list to which each model of this one's class is added, in place of being closed."""
+    closed = []
+
+    async def note_closing(self):
+        closed.append(self)
+
+    monkeypatch.setattr(type(model), "aclose", note_closing)
+    return closed
+
+
 async def hold(session):
     async with session:
         pass
@@ -168,7 +179,6 @@ async def test_a_session_closes_its_model_though_another_task_is_adding_to_it(
     db, openai, monkeypatch
 ):
     openai([])
-    closed = []
 
     class Sandbox(Toolbox):
         async def __aexit__(self, *exception):
@@ -176,12 +186,9 @@ async def test_a_session_closes_its_model_though_another_task_is_adding_to_it(
             self.adding = asyncio.create_task(session.add(UserMessage("The sandbox is gone.")))
             await self.gate.reached.wait()
 
-    async def note_closing(model):
-        closed.append(model)
-
     sandbox = Sandbox([])
     session = Session("openai:gpt-5", tools=sandbox, store=db, id="s")
-    monkeypatch.setattr(type(session.agent.config.model), "aclose", note_closing)
+    closed = watch_closing(monkeypatch, session.agent.config.model)
     await hold(session)
     sandbox.gate.opened.set()
     await sandbox.adding
@@ -297,7 +304,6 @@ async def test_a_task_that_tools_start_as_they_close_is_like_any_other_afterward
 
 async def test_a_session_closes_its_model_after_a_run_and_not_under_it(db, openai, monkeypatch):
     openai([])
-    closed = []
 
     class Sandbox(Toolbox):
         async def __aexit__(self, *exception):
@@ -305,12 +311,9 @@ async def test_a_session_closes_its_model_after_a_run_and_not_under_it(db, opena
             self.asking = asyncio.create_task(session.ask("Goodbye."))
             await self.gate.reached.wait()
 
-    async def note_closing(model):
-        closed.append(model)
-
     sandbox = Sandbox([])
     session = Session("openai:gpt-5", tools=sandbox, store=db, id="s")
-    monkeypatch.setattr(type(session.agent.config.model), "aclose", note_closing)
+    closed = watch_closing(monkeypatch, session.agent.config.model)
     await hold(session)
     assert closed == []
 
@@ -321,15 +324,11 @@ async def test_a_session_closes_its_model_after_a_run_and_not_under_it(db, opena
 
 async def test_a_fork_leaves_the_model_open_for_its_parent(db, openai, monkeypatch):
     openai(["one"])
-    closed = []
-
-    async def note_closing(model):
-        closed.append(model)
 
     async with Session("openai:gpt-5", store=db, id="s") as session:
         await session.ask("Go.")
         model = session.agent.config.model
-        monkeypatch.setattr(type(model), "aclose", note_closing)
+        closed = watch_closing(monkeypatch, model)
         await hold(await session.fork())
         assert closed == []
 
@@ -342,14 +341,10 @@ async def test_a_fork_that_fails_to_open_closes_the_model_that_was_left_to_it(
     db, openai, monkeypatch
 ):
     openai([])
-    closed = []
-
-    async def note_closing(model):
-        closed.append(model)
 
     async with Session("openai:gpt-5", store=db, id="s") as session:
         await session.add(UserMessage("Hello."))
-        monkeypatch.setattr(type(session.config.model), "aclose", note_closing)
+        closed = watch_closing(monkeypatch, session.config.model)
         fork = await session.fork()
         gate = Gate(monkeypatch, Store, "acquire")
         holding = asyncio.create_task(hold(fork))
