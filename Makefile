@@ -7,7 +7,7 @@ PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
 MODEL_TESTS := $(wildcard tests/models/test_local*.py)
 CORE_TESTS := $(addprefix tests/,config core loop runner session tools project/test_examples.py)
 
-.PHONY: demo test test-all test-full test-core test-wheel test-git-url lint format docs bench evals evals-tool-search evals-whatif crash cluster soak simulate fuzz mutants surface pins
+.PHONY: demo test test-all test-full test-long test-core test-wheel test-git-url lint format docs bench evals evals-tool-search evals-whatif crash cluster soak simulate fuzz mutants surface pins
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
@@ -17,13 +17,18 @@ test: $(VENV)/.installed-test
 	$(BIN)/python -m compileall -q src crash simulation
 	$(BIN)/python -m pytest --quick $(PARALLEL)
 
-test-all: test test-full
+test-all: test test-full test-long
 
 # llama.cpp's threads wait for each other, so its tests get every core to themselves.
 test-full: $(VENV)/.installed
 	$(BIN)/python -m compileall -q src crash simulation
-	$(BIN)/python -m pytest -m full $(PARALLEL) $(addprefix --ignore=,$(MODEL_TESTS))
-	$(BIN)/python -m pytest $(MODEL_TESTS)
+	$(BIN)/python -m pytest -m 'full and not long' $(PARALLEL) $(addprefix --ignore=,$(MODEL_TESTS))
+	$(BIN)/python -m pytest -m 'not long' $(MODEL_TESTS)
+
+# The slowest tests, which CI leaves out. Most repeat one that it runs, over another protocol.
+test-long: $(VENV)/.installed
+	$(BIN)/python -m pytest -m long $(PARALLEL) $(addprefix --ignore=,$(MODEL_TESTS))
+	$(BIN)/python -m pytest -m long $(MODEL_TESTS)
 
 # The quick tests that depend most on Python's asyncio and typing, or on the packages of `dev`.
 test-core: $(VENV)/.installed

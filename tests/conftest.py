@@ -79,7 +79,8 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.hookimpl(tryfirst=True)  # so that `-m full` sees the marks
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if FULL_FIXTURES.intersection(item.fixturenames) or is_full_module(item.path):
+        needs_more = FULL_FIXTURES.intersection(item.fixturenames) or is_full_module(item.path)
+        if needs_more or item.get_closest_marker("long"):
             item.add_marker("full")
     if config.getoption("--quick"):
         config.hook.pytest_deselected(items=[item for item in items if is_full(item)])

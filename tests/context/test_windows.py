@@ -261,7 +261,7 @@ SUMMARIES = {
 @pytest.mark.parametrize(
     "spec",
     [
-        pytest.param(spec, id=protocol, marks=[] if protocol == "chat" else [pytest.mark.full])
+        pytest.param(spec, id=protocol, marks=[] if protocol == "chat" else [pytest.mark.long])
         for protocol, spec in SPECS.items()
     ],
 )

@@ -148,6 +148,7 @@ async def test_results_ten_times_the_window_never_overflow_it(weights, spec):
     )
 
 
+@pytest.mark.long
 async def test_the_default_model_gets_four_tasks_in_five_right_with_five_tools(weights):
     async with open_model("local") as model:
         faults = {task.prompt: (await attempt(model, task)).fault for task in TASKS}
@@ -234,6 +235,7 @@ def test_the_default_model_is_fetched_by_its_commit(weights, tmp_path, monkeypat
     assert asked == {(GRANITE, "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2")}
 
 
+@pytest.mark.long
 async def test_sessions_that_the_release_ran_on_smollm2_go_on_with_either_model(
     weights, smollm2, release_source, tmp_path
 ):
@@ -279,6 +281,7 @@ def test_the_demo_pays_once_and_books_what_the_server_counted(weights):
     assert all(row["id"] in demo.stdout for row in rows)
 
 
+@pytest.mark.long
 def test_the_demo_fails_an_agent_that_pays_again_and_calls_off_the_books(weights, tmp_path):
     shutil.copy(ROOT / "examples" / "demo.py", tmp_path)
     cheat = """

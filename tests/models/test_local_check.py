@@ -14,6 +14,7 @@ def not_passed(report):
     return {row["name"]: row["status"] for row in report["checks"] if row["status"] != "pass"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("spec", ["chat:m", "openai:m", "anthropic:m"])
 async def test_check_passes_over_each_protocol_of_the_server(weights, spec):
     async with open_model("local") as local:
