@@ -1,6 +1,9 @@
 """The scenarios for tallyloop's store: its size, folding a long journal, and a huge result."""
 
 import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from contenders import OURS
 from report import Table, Target, figure, middle, spread
@@ -22,22 +25,47 @@ def size(rig):
     )
 
 
+@dataclass(frozen=True)
+class Stage:
+    """A copy of a growing session's store, and what it held when it was made."""
+
+    rounds: int
+    messages: int
+    summaries: int
+    stored_bytes: int
+    folder: Path
+
+
+def grow_in_stages(source, counts, copies):
+    """Grow one session to each count of rounds, and yield a copy of its store at each."""
+    held = 0
+    for number, count in enumerate(counts):
+        source.run("storage_jobs.grow", count=count - held, stage=number)
+        held = count
+        yield Stage(
+            rounds=count,
+            messages=2 * (count + number + 1),
+            summaries=sum(request["script"] == "summary" for request in source.requests()),
+            stored_bytes=source.bytes_on_disk(),
+            folder=shutil.copytree(source.folder, copies / str(count)),
+        )
+
+
 def reopen(rig):
-    results, counts = {}, [rig.sized(2500) * times for times in (1, 2, 4)]
+    counts = [rig.sized(2500) * times for times in (1, 2, 4)]
     window = max(8000, rig.sized(USUAL_WINDOW))  # so that a small session compacts too
-    with rig.trial(OURS, window=window) as source:
-        # One session grows through the sizes, and a copy of it is folded at each.
-        for stage, (held, count) in enumerate(zip([0, *counts], counts, strict=False)):
-            source.run("storage_jobs.grow", count=count - held, stage=stage)
+    with rig.trial(OURS, window=window) as source, TemporaryDirectory() as copies:
+        stages = list(grow_in_stages(source, counts, Path(copies)))
+        assert stages[-1].summaries, "the session was never compacted"
 
-            def measure(trial, messages=2 * (count + stage + 1)):
-                shutil.copytree(source.folder, trial.folder, dirs_exist_ok=True)
-                return trial.run("storage_jobs.reopen", messages=messages)
-
-            runs = rig.interleave({OURS: 3}, measure, window=window)[OURS]
-            summaries = sum(request["script"] == "summary" for request in source.requests())
-            results[count] = runs, summaries, source.bytes_on_disk()
-    assert summaries, "the session was never compacted"
+        # The sizes take turns, so that a change in the machine's speed hits them all.
+        results = {stage.rounds: [] for stage in stages}
+        for _ in range(rig.repeats or 7):
+            for stage in stages:
+                with rig.trial(OURS, window=window) as trial:
+                    shutil.copytree(stage.folder, trial.folder, dirs_exist_ok=True)
+                    run = trial.run("storage_jobs.reopen", messages=stage.messages)
+                results[stage.rounds].append(run)
 
     columns = {
         "CPU, ms": ("cpu", 1000),
@@ -47,12 +75,12 @@ def reopen(rig):
     }
     rows = [
         [
-            f"{count:,}",
-            summaries,
-            figure(stored / 1e6),
-            *(spread(runs, *c) for c in columns.values()),
+            f"{stage.rounds:,}",
+            stage.summaries,
+            figure(stage.stored_bytes / 1e6),
+            *(spread(results[stage.rounds], *column) for column in columns.values()),
         ]
-        for count, (runs, summaries, stored) in results.items()
+        for stage in stages
     ]
     yield Table(
         "Folding a compacted session's whole journal",
@@ -61,7 +89,7 @@ def reopen(rig):
     )
     shortest, longest = counts[0], counts[-1]
     for what, key in (("CPU", "cpu"), ("Memory", "added")):
-        short, long = (middle(results[count][0], key) / count for count in (shortest, longest))
+        short, long = (middle(results[count], key) / count for count in (shortest, longest))
         # Linear is 1, and quadratic 4. The rest is room for noise.
         line = f"{what} a round to fold: {longest:,} ÷ {shortest:,} rounds"
         yield Target(line, long / short, "at most", 1.25)
