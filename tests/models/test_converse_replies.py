@@ -132,6 +132,13 @@ async def test_cached_input_is_added_to_the_input_and_priced_by_its_lifetime(ser
     assert costs == [1 + 2 * Decimal("1.25"), 1 + 2 * 2]
 
 
+async def test_input_counts_what_was_read_from_the_cache_and_written_to_it(serve):
+    target = serve([]).model("bedrock:m").target
+    counts = {"inputTokens": 10, "cacheReadInputTokens": 200, "cacheWriteInputTokens": 3_000}
+    _, usage, _ = decode(target, [stop(), metadata(counts)])
+    assert usage == Usage(3_210, 5, cache_read_tokens=200, cache_write_tokens=3_000)
+
+
 async def test_every_recorded_usage_object_gives_its_input(recordings, serve):
     target = serve([]).model("bedrock:m").target
     for line in (recordings / "converse-requests.jsonl").read_text("utf-8").splitlines():
