@@ -9,10 +9,19 @@ from msgspec.structs import astuple
 from oracles import validate
 from support import SPECS, ask, gemini, make_agent, sse, typed
 
-from tallyloop import Citation, CodeExecution, Draft, GenerationStarted, Stop, WebSearch, open_model
+from tallyloop import (
+    Citation,
+    CodeExecution,
+    Draft,
+    GenerationStarted,
+    Stop,
+    Usage,
+    WebSearch,
+    open_model,
+)
 from tallyloop.models.http.sse import SseReader
 from tallyloop.models.wires import WIRES
-from tallyloop.testing import Raw
+from tallyloop.testing import Raw, Reply, ScriptedModel
 
 COUNTS = ("input", "output", "cache_read", "cache_write", "reasoning")
 
@@ -199,3 +208,16 @@ async def test_search_results_count_toward_the_window_but_a_summed_input_does_no
     # The provider's 404,500 tokens are the sum of ten growing steps, so the last had about 80,000.
     assert first.usage.input_tokens < 3000
     assert 60_000 < second.usage.input_tokens < 100_000
+
+
+async def test_the_input_count_of_a_reply_that_searched_does_not_move_the_estimate():
+    async def next_estimate(input_tokens, searches):
+        first = Reply("Found.", usage=Usage(input_tokens, 5), searches=searches)
+        agent = make_agent(ScriptedModel([first, "Done."]), [WebSearch()])
+        await ask(agent, "word " * 1000)
+        await ask(agent)
+        starts = [event for event in agent.events if isinstance(event, GenerationStarted)]
+        return starts[-1].row.usage.input_tokens
+
+    assert await next_estimate(2000, searches=()) > await next_estimate(1500, searches=())
+    assert await next_estimate(2000, searches=["q"]) == await next_estimate(1500, searches=["q"])
